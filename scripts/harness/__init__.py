@@ -1,0 +1,1 @@
+"""Runs real vLLM servers for `make run`, `make serve` and the tests."""

@@ -1,0 +1,1 @@
+"""A package, so that an installed `tests` cannot shadow the helpers in here."""
