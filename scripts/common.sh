@@ -1,0 +1,83 @@
+# shellcheck shell=bash disable=SC2034
+# Sourced by the development scripts: the cache, and checks for what the system must provide.
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/vllm-graft
+requirements=$repo/scripts/requirements
+release=${GRAFT_VLLM:-$(sed -n 's/^ARG VLLM_VERSION=//p' "$repo/Dockerfile")}
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# missing WHAT DEBIAN_PACKAGE
+missing() { die "$1 is missing. On Debian or Ubuntu: sudo apt-get install $2"; }
+
+# need PROGRAM DEBIAN_PACKAGE
+need() { command -v "$1" >/dev/null || missing "$1" "$2"; }
+
+# A short name for whatever arrives on standard input.
+fingerprint() { sha256sum | cut -c1-12; }
+
+# lock DIR DESCRIPTOR: waits for DIR's lock, and holds it until the descriptor is closed.
+lock() {
+  need flock util-linux
+  flock --nonblock "$2" && return
+  say "waiting for another command that is using $1"
+  flock "$2"
+}
+
+# build_once DIR FUNCTION: has `FUNCTION DIR` fill DIR, unless an earlier call finished doing so.
+# Concurrent callers take turns, and what an interrupted one left is thrown away.
+build_once() {
+  mkdir -p "$(dirname "$1")"
+  (
+    lock "$1" 8
+    [[ ! -e $1/.complete ]] || exit 0
+    rm -rf "$1"
+    "$2" "$1" >&2
+    touch "$1/.complete"
+  ) 8>"$1.lock"
+}
+
+# Sets `bootstrap` to a folder of programs that holds the pinned uv and unearth.
+use_bootstrap() {
+  local home
+  need python3 python3
+  home=$cache/bootstrap-$(tools_fingerprint "$requirements/bootstrap.txt")
+  build_once "$home" install_bootstrap
+  bootstrap=$home/bin
+}
+
+# Covers the interpreter too: a virtual environment dies with the Python that made it.
+tools_fingerprint() {
+  python3 -c 'import os, sys; print(os.path.realpath(sys.executable), sys.version)' |
+    cat - "$@" | fingerprint
+}
+
+install_bootstrap() {
+  say "installing uv into $1"
+  python3 -c 'import ensurepip' 2>/dev/null || missing "Python's venv module" python3-venv
+  python3 -m venv "$1"
+  "$1/bin/python" -m pip install --quiet --requirement "$requirements/bootstrap.txt"
+}
+
+# Sets `engine` to docker or podman, and the array `build` to its build command.
+use_engine() {
+  engine=${GRAFT_ENGINE:-}
+  if [[ -z $engine ]]; then
+    if docker info >/dev/null 2>&1; then
+      engine=docker
+    elif command -v podman >/dev/null; then
+      engine=podman
+    else
+      missing "a running Docker engine, or podman," podman
+    fi
+  fi
+  command -v "$engine" >/dev/null || die "ENGINE is $engine, which is not a program on PATH"
+  build=("$engine" build)
+  [[ $engine != *podman ]] || build+=(--format docker)
+}

@@ -1,0 +1,120 @@
+"""Starts `vllm serve` on loopback, talks to it, and stops it with all its workers."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Without these, vLLM sizes its cache for a machine of its own and compiles for many minutes.
+SMALL_SERVER = (
+    "--enforce-eager",
+    "--max-model-len=256",
+    "--max-num-seqs=2",
+    "--max-num-batched-tokens=256",
+    "--kv-cache-memory-bytes=268435456",
+    "--gpu-memory-utilization=0.1",
+)
+
+_HOST = "127.0.0.1"
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class ServerError(Exception):
+    """The server did not start, or refused a request."""
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def complete(self, prompt: str | Sequence[int], **parameters: Any) -> dict[str, Any]:
+        """The first choice of a greedy completion."""
+        request = urllib.request.Request(
+            f"{self.url}/v1/completions",
+            json.dumps({"prompt": prompt, "temperature": 0} | parameters).encode(),
+            {"Content-Type": "application/json"},
+        )
+        try:
+            with _NO_PROXY.open(request, timeout=600) as response:
+                choice: dict[str, Any] = json.load(response)["choices"][0]
+        except urllib.error.HTTPError as error:
+            raise self.failure(f"answered {error.code}: {error.read().decode()}") from None
+        except OSError as error:
+            raise self.failure(f"did not answer: {error}") from None
+        return choice
+
+    def failure(self, what: str) -> ServerError:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-80:])
+        return ServerError(f"{tail}\n\nvllm serve {what}. Its whole log is {self.log}")
+
+    def wait_until_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None:
+            with contextlib.suppress(OSError), _NO_PROXY.open(f"{self.url}/health", timeout=5):
+                return
+            if time.monotonic() > deadline:
+                raise self.failure(f"was not ready after {timeout:.0f} s")
+            time.sleep(1)
+        raise self.failure(f"exited with status {self.process.returncode} before it was ready")
+
+
+@contextlib.contextmanager
+def serve(
+    model: str | Path,
+    arguments: Sequence[str],
+    *,
+    log: Path,
+    port: int = 0,
+    environment: Mapping[str, str] | None = None,
+    timeout: float = 900,
+) -> Iterator[Server]:
+    """Yields a ready server from this interpreter's vLLM. Port 0 picks a free one."""
+    port = _claim(port)
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*command, *arguments, f"--host={_HOST}", f"--port={port}"],
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        server = Server(f"http://{_HOST}:{port}", process, log)
+        server.wait_until_ready(timeout)
+        yield server
+    finally:
+        _stop(process)
+
+
+def _claim(port: int) -> int:
+    """Checks that the port is free, or another server's answers would pass for ours."""
+    try:
+        with socket.create_server((_HOST, port)) as listener:
+            return int(listener.getsockname()[1])
+    except (OSError, OverflowError) as error:
+        raise ServerError(f"cannot listen on port {port}: {error}") from None
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
