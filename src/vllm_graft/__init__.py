@@ -1,0 +1,1 @@
+"""A patch kit for vLLM that cannot fail quietly."""

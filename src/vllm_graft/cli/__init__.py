@@ -1,0 +1,36 @@
+"""The `graft` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from vllm_graft.cli.output import Output
+from vllm_graft.cli.parser import build_parser
+from vllm_graft.errors import GraftError, Problem
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Returns 0 if done, 1 if the kit or a check failed, 2 for bad usage."""
+    args = build_parser().parse_args(argv)
+    output = Output(as_json=args.json)
+    try:
+        exit_code: int = args.run(args, output)
+        sys.stdout.flush()
+    except GraftError as error:
+        output.failure(error.problems)
+        return error.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        hint = f"check that path and its permissions, then run `graft {args.command}`"
+        output.failure([Problem(error.strerror or str(error), hint, file=error.filename)])
+        return 1
+    except KeyboardInterrupt:
+        output.failure([Problem("interrupted", "run `graft status`")])
+        return _INTERRUPTED
+    return exit_code

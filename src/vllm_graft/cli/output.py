@@ -1,0 +1,66 @@
+"""Prints results to stdout and trouble to stderr, in colour only on a terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TextIO
+
+from vllm_graft.errors import Problem
+
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "32", "33", "36"
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+
+
+class Output:
+    """With `as_json`, stdout gets one object and nothing else."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._warnings: list[str] = []
+
+    def line(self, text: str, style: str | None = None) -> None:
+        if not self._as_json:
+            _print(sys.stdout, (text, style))
+
+    def row(self, label: str, style: str, text: str, notes: Sequence[str] = ()) -> None:
+        """One item of a list, with its notes beneath it."""
+        if not self._as_json:
+            _print(sys.stdout, (f"  {label:<10}", style), (text, None))
+        for note in notes:
+            self.line(f"{'':14}{note}", DIM)
+
+    def data(self, fields: Mapping[str, object]) -> None:
+        if self._as_json:
+            print(json.dumps({**fields, "warnings": self._warnings}, indent=2))
+
+    def warn(self, text: str) -> None:
+        self._warnings.append(text)
+        _print(sys.stderr, ("warning: ", YELLOW), (text, None))
+
+    def hint(self, text: str) -> None:
+        sys.stdout.flush()
+        _print(sys.stderr, ("hint: ", CYAN), (text, None))
+
+    def failure(self, problems: Sequence[Problem]) -> None:
+        self.data({"ok": False, "errors": [asdict(problem) for problem in problems]})
+        for problem, following in zip(problems, [*problems[1:], None], strict=True):
+            _print(sys.stderr, ("error: ", RED), (str(problem), None))
+            if following is None or following.hint != problem.hint:
+                self.hint(problem.hint)
+
+
+def _print(stream: TextIO, *spans: tuple[str, str | None]) -> None:
+    coloured = stream.isatty() and not os.environ.get("NO_COLOR") and os.getenv("TERM") != "dumb"
+    encoding = stream.encoding or "utf-8"
+    for text, style in spans:
+        # Names and lines come from other people's diffs: show their odd characters as escapes.
+        shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        shown = shown.encode(encoding, "backslashreplace").decode(encoding)
+        stream.write(f"\x1b[{style}m{shown}\x1b[0m" if coloured and style else shown)
+    stream.write("\n")

@@ -1,0 +1,89 @@
+"""What an install remembers about the kit in it: `vllm/_graft/state.json`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+from vllm_graft.errors import refusal
+from vllm_graft.install.record import Displaced
+from vllm_graft.install.tree import File
+from vllm_graft.runtime.layout import ORIGINALS_DIR, STATE_FILE, STATE_FORMAT
+
+REINSTALL = "run `pip install --force-reinstall --no-deps` on this vLLM, then `graft apply`"
+
+
+@dataclass(frozen=True)
+class Original:
+    """A stock file, whose content is saved under its hash."""
+
+    sha256: str
+    mode: int
+    mtime_ns: int | None
+    link: str | None
+
+    @classmethod
+    def of(cls, file: File) -> Original:
+        return cls(file.sha256, file.mode, file.mtime_ns, file.link)
+
+    @property
+    def saved_at(self) -> str:
+        return f"{ORIGINALS_DIR}/{self.sha256}"
+
+
+@dataclass(frozen=True)
+class ManagedFile:
+    """`stock` is None for a file that the kit adds; `applied`, a hash, for one that it deletes."""
+
+    stock: Original | None
+    applied: str | None
+
+
+@dataclass(frozen=True)
+class AppliedChange:
+    """A change of the kit, the files that it reached, and what the user should know about it."""
+
+    name: str
+    form: str
+    sha256: str
+    files: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class State:
+    release: str
+    digest: str
+    changes: list[AppliedChange]
+    files: dict[str, ManagedFile]
+    displaced_rows: Displaced
+
+    def __bytes__(self) -> bytes:
+        return json.dumps({"format": STATE_FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def parse(cls, data: bytes) -> State:
+        try:
+            fields = json.loads(data)
+            require_format(fields["format"], STATE_FILE)
+            return cls(
+                release=fields["release"],
+                digest=fields["digest"],
+                changes=[AppliedChange(**change) for change in fields["changes"]],
+                files={
+                    path: ManagedFile(file["stock"] and Original(**file["stock"]), file["applied"])
+                    for path, file in fields["files"].items()
+                },
+                displaced_rows=[(index, row) for index, row in fields["displaced_rows"]],
+            )
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise refusal("this file is damaged", REINSTALL, file=STATE_FILE) from None
+
+
+def require_format(found: object, path: str) -> None:
+    if found != STATE_FORMAT:
+        raise refusal(
+            f"it has format {found}, and this version of graft reads format {STATE_FORMAT}",
+            "run `pip install --upgrade vllm-graft`",
+            file=path,
+        )

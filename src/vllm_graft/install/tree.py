@@ -1,0 +1,96 @@
+"""Read-only views of a vLLM tree. Paths are POSIX and relative to the folder that holds `vllm/`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from vllm_graft.errors import refusal
+
+
+@dataclass(frozen=True)
+class File:
+    """A file's content. Only one read from disk has a time, or the target of its symlink."""
+
+    data: bytes
+    mode: int = 0o644
+    mtime_ns: int | None = None
+    link: str | None = None
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    def same_as(self, other: File | None) -> bool:
+        return other is not None and (self.data, self.mode) == (other.data, other.mode)
+
+
+def sha256_of(file: File | None) -> str | None:
+    return file.sha256 if file else None
+
+
+class Tree(Protocol):
+    """All that planning needs from a release, be it installed or still in its wheel."""
+
+    def read(self, path: str) -> File | None: ...
+
+    def paths(self, folder: str = "vllm") -> Iterable[str]:
+        """Every file below `folder`."""
+        ...
+
+
+class Disk:
+    """The tree as it is now. Each file is read once, so a plan sees one version of it."""
+
+    def __init__(self, site: Path) -> None:
+        self.site = site
+        self._files: dict[str, File | None] = {}
+
+    def read(self, path: str) -> File | None:
+        if path not in self._files:
+            self._files[path] = self._load(path)
+        return self._files[path]
+
+    def paths(self, folder: str = "vllm") -> Iterable[str]:
+        for parent, _, names in os.walk(self.site / folder):
+            prefix = Path(parent).relative_to(self.site).as_posix()
+            yield from (f"{prefix}/{name}" for name in names)
+
+    def _load(self, path: str) -> File | None:
+        for parent in PurePosixPath(path).parents[:-1]:
+            if (self.site / parent).is_symlink():
+                raise refusal(
+                    f"{parent} is a symlink, so a write here would leave the package",
+                    "replace the link with a copy of its folder, then run `graft apply`",
+                    file=path,
+                )
+        full = self.site / path
+        try:
+            status = full.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            hint = "correct the path in the kit, then run `graft apply`"
+            raise refusal("this is not a regular file", hint, file=path)
+        link = os.readlink(full) if full.is_symlink() else None
+        return File(full.read_bytes(), stat.S_IMODE(status.st_mode), status.st_mtime_ns, link)
+
+
+class Overlay:
+    """A tree with some files replaced or, as None, removed."""
+
+    def __init__(self, base: Tree) -> None:
+        self.base = base
+        self.changed: dict[str, File | None] = {}
+
+    def read(self, path: str) -> File | None:
+        return self.changed[path] if path in self.changed else self.base.read(path)
+
+    def paths(self, folder: str = "vllm") -> Iterable[str]:
+        yield from (path for path in self.base.paths(folder) if path not in self.changed)
+        yield from (p for p, file in self.changed.items() if file and p.startswith(f"{folder}/"))

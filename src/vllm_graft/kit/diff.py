@@ -1,0 +1,166 @@
+"""Reads git diffs, plain unified diffs and mailboxes into one edit per file."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vllm_graft.errors import GraftError, refusal
+from vllm_graft.kit.hunk import REGENERATE, Hunk, read_hunk, starts_file
+from vllm_graft.kit.text import decode, encode
+
+_GIT_START = "diff --git "
+_GIT_FIELD = re.compile(
+    r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)"
+    r"|(?:dis)?similarity index|index) (.+)"
+)
+_QUOTED = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abfnrtv"\\])*"'
+_TIMESTAMP = re.compile(r"\t.*| +(\d{4}-\d\d-\d\d |\w{3} \w{3} +\d+ )\d\d:\d\d.*")
+_EPOCH = re.compile(r"\s(1970-01-01|1969-12-31) \d\d:[03]0:00(\.0+)? [-+]\d{4}$")
+_BINARY = re.compile(r"GIT binary patch|Binary files (.+) and (.+) differ")
+_OTHER_FORMAT = re.compile(r"diff --(cc|combined) |\*{15}$")
+_HTML = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
+_REGULAR_FILE_MODES = ("100644", "100755", "100664")
+
+
+@dataclass
+class FileEdit:
+    """What a diff does to one file. Names are as written; None stands for no file.
+
+    `unsupported` says why the edit cannot be applied. That is an error only if the file turns out
+    to belong to the package.
+    """
+
+    old_name: str | None
+    new_name: str | None
+    hunks: list[Hunk] = field(default_factory=list)
+    renames: bool = False
+    copies: bool = False
+    executable: bool | None = None
+    unsupported: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.new_name or self.old_name or "/dev/null"
+
+
+def parse_diff(content: bytes) -> list[FileEdit]:
+    """The edits in a diff, in order. Prose around them is passed over."""
+    text = decode(content)
+    if _HTML.match(text):
+        raise refusal(
+            "this is a saved web page, not a diff",
+            "download the raw diff (add .diff to a pull request's URL), then run `graft apply`",
+        )
+    lines = _split(text)
+    edits: list[FileEdit] = []
+    index = 0
+    while index < len(lines):
+        line = lines[index]
+        if line.startswith(_GIT_START) or starts_file(lines, index):
+            edit, index = _read_file(lines, index)
+            edits.append(edit)
+            continue
+        if _OTHER_FORMAT.match(line) and not _is_prose(lines, index):
+            raise refusal(f"line {index + 1}: only unified diffs are supported", REGENERATE)
+        if line.startswith(("@@ -", "+++ ")) or line.rstrip() == "@@":
+            raise refusal(f"line {index + 1} is not part of a whole file diff", REGENERATE)
+        if (binary := _BINARY.match(line)) and binary[1]:
+            edits.append(FileEdit(binary[1], binary[2], unsupported="a binary change"))
+        index += 1
+    if not edits:
+        raise refusal("this file holds no unified diff", REGENERATE)
+    return edits
+
+
+def _split(text: str) -> list[str]:
+    """Lines without their ends. A CR stays only where it belongs to the patched file."""
+    lines = text.removesuffix("\n").split("\n")
+    if any(line.startswith(("@@", _GIT_START)) and line.endswith("\r") for line in lines):
+        return [line.removesuffix("\r") for line in lines]
+    return lines
+
+
+def _is_prose(lines: Sequence[str], index: int) -> bool:
+    """Whether a row of stars is only a rule, and does not open a context diff's hunk."""
+    following = "".join(lines[index + 1 : index + 2])
+    return lines[index].startswith("*") and not following.startswith("*** ")
+
+
+def _read_file(lines: Sequence[str], index: int) -> tuple[FileEdit, int]:
+    first = index
+    if lines[index].startswith(_GIT_START):
+        edit, index = _read_git_header(lines, index)
+    else:
+        edit = FileEdit(None, None)
+    if starts_file(lines, index):
+        if not (edit.renames or edit.copies):
+            edit.old_name, edit.new_name = _name(lines[index]), _name(lines[index + 1])
+        dated_as_absent = _EPOCH.search(lines[index + 1])
+        index += 2
+        while index < len(lines) and lines[index].startswith("@@"):
+            try:
+                hunk, index = read_hunk(lines, index, len(edit.hunks) + 1)
+            except GraftError as error:
+                raise error.within(file=edit.name) from None
+            edit.hunks.append(hunk)
+        # `diff -N` dates a missing file at the epoch, but so do reproducible builds every file.
+        if dated_as_absent and not any(hunk.new or hunk.new_start for hunk in edit.hunks):
+            edit.new_name = None
+    elif index < len(lines) and _BINARY.match(lines[index]):
+        edit.unsupported = "a binary change"
+        index += 1
+    elif _lacks_content(edit) or "".join(lines[index : index + 1]).startswith("--- "):
+        raise refusal(f"the file header at line {first + 1} has no hunks", REGENERATE)
+    if edit.old_name is None and edit.new_name is None:
+        raise refusal(f"the file header at line {first + 1} names no file", REGENERATE)
+    return edit, index
+
+
+def _lacks_content(edit: FileEdit) -> bool:
+    """Whether a git header with no hunks after it says nothing by itself either."""
+    says_enough = edit.renames or edit.copies or edit.unsupported or edit.executable is not None
+    return not says_enough and edit.new_name is not None
+
+
+def _read_git_header(lines: Sequence[str], index: int) -> tuple[FileEdit, int]:
+    edit = FileEdit(*_git_names(lines[index].removeprefix(_GIT_START)))
+    index += 1
+    while index < len(lines) and (match := _GIT_FIELD.fullmatch(lines[index].rstrip())):
+        key, value = match.groups()
+        if key.endswith("mode") and value not in _REGULAR_FILE_MODES:
+            edit.unsupported = "a symlink or submodule"
+        if key in ("new mode", "new file mode"):
+            edit.executable = value == "100755"
+        if key == "new file mode":
+            edit.old_name = None
+        elif key == "deleted file mode":
+            edit.new_name = None
+        elif key.endswith(" from"):
+            edit.old_name = f"a/{_unquote(value)}"
+            edit.renames, edit.copies = key == "rename from", key == "copy from"
+        elif key.endswith(" to"):
+            edit.new_name = f"b/{_unquote(value)}"
+        index += 1
+    return edit, index
+
+
+def _git_names(names: str) -> tuple[str, str]:
+    """Split `a/NAME b/NAME`. The halves are equally long unless rename lines follow."""
+    names = names.strip()
+    middle = len(names) // 2
+    return _unquote(names[:middle]), _unquote(names[middle + 1 :])
+
+
+def _name(header_line: str) -> str | None:
+    name = _unquote(_TIMESTAMP.sub("", header_line[4:]).strip())
+    return None if name in ("/dev/null", "nul") else name
+
+
+def _unquote(name: str) -> str:
+    """Undo git's C-style quoting, and turn Windows separators round."""
+    if re.fullmatch(_QUOTED, name):
+        name = decode(codecs.decode(encode(name[1:-1]), "unicode_escape").encode("latin-1"))
+    return name.replace("\\", "/")
