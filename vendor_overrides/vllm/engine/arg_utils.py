@@ -1,0 +1,96 @@
+# Description: Turn expert parallelism on with VLLM_ENABLE_EXPERT_PARALLEL
+#  Containers are often configured by environment alone, and vLLM has only the flag. The variable
+#  sets the flag's default, so an explicit flag, keyword or --config value wins, false included.
+# Kind: feature
+# Upstream: not submitted
+# Proof: tests/proofs/test_expert_parallel_variable.py::test_variable_turns_expert_parallelism_on
+from vllm._graft import run_stock
+
+run_stock(globals())
+
+
+def _add_expert_parallel_variable() -> None:
+    """Change the stock classes in place. A function, to keep our names out of their module."""
+    import functools
+    import inspect
+    import logging
+    import os
+
+    import yaml
+    from vllm import envs
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser
+
+    variable, field = "VLLM_ENABLE_EXPERT_PARALLEL", "enable_expert_parallel"
+    true, false = ("1", "true", "yes", "on", "t", "y"), ("0", "false", "no", "off", "f", "n")
+
+    def requested() -> bool:
+        value = os.environ.get(variable, "")
+        spelling = value.strip().lower()
+        if spelling and spelling not in true + false:
+            raise ValueError(
+                f"{variable}={value!r} is neither true ({', '.join(true)}) "
+                f"nor false ({', '.join(false)})."
+            )
+        return spelling in true
+
+    envs.environment_variables[variable] = requested
+
+    # None stands for "not given" until __post_init__. Each dataclass has the default baked into its
+    # own __init__; subclasses that are defined later take it from the field.
+    EngineArgs.__dataclass_fields__[field].default = None
+    for cls in (EngineArgs, AsyncEngineArgs):
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        cls.__init__.__defaults__ = tuple(
+            None if parameter.name == field else parameter.default
+            for parameter in parameters
+            if parameter.kind is not parameter.KEYWORD_ONLY
+        )
+
+    stock_post_init = EngineArgs.__post_init__
+    stock_add_cli_args = EngineArgs.add_cli_args
+    stock_create_engine_config = EngineArgs.create_engine_config
+    stock_load_config_file = FlexibleArgumentParser.load_config_file
+
+    @functools.wraps(stock_post_init)
+    def post_init(self: EngineArgs) -> None:
+        default = requested()
+        if self.enable_expert_parallel is None:
+            self.enable_expert_parallel = default
+        stock_post_init(self)
+
+    @functools.wraps(stock_add_cli_args)
+    def add_cli_args(parser: FlexibleArgumentParser) -> FlexibleArgumentParser:
+        parser = stock_add_cli_args(parser)
+        parser.set_defaults(**{field: requested()})
+        return parser
+
+    @functools.wraps(stock_create_engine_config)
+    def create_engine_config(self: EngineArgs, *args: object, **kwargs: object) -> object:
+        # vLLM logs only non-default arguments, and its error for a dense model names no cause.
+        try:
+            return stock_create_engine_config(self, *args, **kwargs)
+        finally:
+            if requested():
+                outcome = "on" if self.enable_expert_parallel else "off, as an argument asks"
+                logger = logging.getLogger("vllm.graft")
+                logger.info("%s is set; expert parallelism is %s", variable, outcome)
+
+    @functools.wraps(stock_load_config_file)
+    def load_config_file(self: FlexibleArgumentParser, file_path: str) -> list[str]:
+        # Stock drops a YAML false, which is harmless only while false is the default.
+        arguments = stock_load_config_file(self, file_path)
+        negation = "--no-enable-expert-parallel"
+        if requested() and negation not in arguments:
+            with open(file_path) as file:
+                config = {key.replace("-", "_"): v for key, v in yaml.safe_load(file).items()}
+            if config.get(field) is False:
+                arguments.append(negation)
+        return arguments
+
+    EngineArgs.__post_init__ = post_init
+    EngineArgs.add_cli_args = staticmethod(add_cli_args)
+    EngineArgs.create_engine_config = create_engine_config
+    FlexibleArgumentParser.load_config_file = load_config_file
+
+
+_add_expert_parallel_variable()
