@@ -40,7 +40,8 @@ mkdir -p "$home"
 ln -sfn "$repo" "$home/checkout"
 build_once "$venv" install_vllm
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH:$bootstrap
-unset PYTHONPATH
+# Without bytecode, each of a server's processes would compile torch and vLLM afresh.
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 device=$(python3 "$repo/scripts/harness/host.py")
 if [[ $device == cpu ]]; then

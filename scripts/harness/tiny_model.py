@@ -11,6 +11,7 @@ import transformers
 # The architecture includes a vision tower, which this model keeps only for its shape.
 SERVE_ARGUMENTS = ("--language-model-only",)
 
+_VOCABULARY_SIZE = 512
 _SPECIAL_TOKENS = (
     "<|endoftext|>",
     "<|vision_start|>",
@@ -20,7 +21,7 @@ _SPECIAL_TOKENS = (
 )
 # Heads keep the real model's widths, which kernels specialise on. All else is shrunk.
 _TEXT_CONFIG = {
-    "vocab_size": 512,
+    "vocab_size": _VOCABULARY_SIZE,
     "hidden_size": 256,
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
@@ -79,7 +80,10 @@ def reference_logprobs(folder: Path, token_ids: Sequence[int]) -> torch.Tensor:
 
 def _byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {symbol: index for index, symbol in enumerate(alphabet)}
+    # Every id decodes to something: the rest are " 0", " 1" and so on. Ġ is the byte-level space.
+    rest = _VOCABULARY_SIZE - len(alphabet) - len(_SPECIAL_TOKENS)
+    symbols = [*alphabet, *(f"Ġ{number}" for number in range(rest))]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

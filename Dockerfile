@@ -1,0 +1,52 @@
+# The official vLLM image with the kit applied and our kernels compiled. See docs/image.md.
+ARG VLLM_VERSION=0.35.0
+ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
+
+FROM ${BASE_IMAGE} AS patched
+ARG TARGET=h100
+# Optional packages that the base lacks, separated by commas.
+ARG ABSENT=""
+RUN --mount=type=bind,target=/tmp/vllm-graft \
+    /tmp/vllm-graft/scripts/patch_ops.sh --target "${TARGET}" --absent "${ABSENT}"
+
+# A Dockerfile cannot compute a label, so these are passed in, and checked against the install.
+ARG VLLM_VERSION
+ARG KIT_DIGEST=""
+RUN python3 -m vllm_graft.stage.labels check --release "${VLLM_VERSION}" --digest "${KIT_DIGEST}"
+
+ARG BASE_IMAGE
+ARG KIT_VERSION=""
+ARG REVISION=""
+ARG SOURCE_URL=""
+# The last four also replace the base's labels, which describe vLLM's repository.
+LABEL vllm-graft.kit.digest="${KIT_DIGEST}" \
+      vllm-graft.vllm.release="${VLLM_VERSION}" \
+      vllm-graft.target="${TARGET}" \
+      org.opencontainers.image.title="vllm-graft" \
+      org.opencontainers.image.description="vLLM with the vllm-graft patch kit and kernels" \
+      org.opencontainers.image.base.name="${BASE_IMAGE}" \
+      org.opencontainers.image.version="${KIT_VERSION}" \
+      org.opencontainers.image.revision="${REVISION}" \
+      org.opencontainers.image.source="${SOURCE_URL}" \
+      org.opencontainers.image.url="${SOURCE_URL}"
+
+
+# Adds make, pytest and the tests. Running it installs nothing and needs no network.
+FROM patched AS test
+RUN command -v make || { \
+      apt-get update && apt-get install --yes --no-install-recommends make \
+      && rm -rf /var/lib/apt/lists/*; }
+# The secret is for an index behind a private certificate authority.
+RUN --mount=type=bind,source=scripts/requirements/test.txt,target=/tmp/test.txt \
+    --mount=type=secret,id=ca \
+    if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
+    && python3 -m pip install --no-cache-dir --requirement /tmp/test.txt
+WORKDIR /opt/vllm-graft
+COPY . .
+ENV GRAFT_ENVIRONMENT=installed HF_HUB_OFFLINE=1
+ENTRYPOINT []
+CMD ["make", "test"]
+
+
+# Last, so that it is the default. The entry point is the base's: `vllm serve`.
+FROM patched AS serve

@@ -1,0 +1,62 @@
+# docs/development.md describes the targets, their variables and the caches.
+
+TARGET ?= h100
+# `installed`, as in the test image, uses the python3 on PATH as it is and sets nothing up.
+GRAFT_ENVIRONMENT ?= cached
+
+# What the user types reaches commands through the environment, where neither make nor the shell
+# expands it.
+TEXT := MODEL PORT ARGS VLLM TARGET BASE_IMAGE IMAGE ENGINE ABSENT
+$(foreach name,$(TEXT),$(eval override GRAFT_$(name) := $$(value $(name))))
+export $(addprefix GRAFT_,$(TEXT))
+unexport $(TEXT)
+MAKEOVERRIDES :=
+
+ifeq ($(GRAFT_ENVIRONMENT),cached)
+PYTHON := scripts/with_vllm.sh python3
+else ifeq ($(GRAFT_ENVIRONMENT),installed)
+PYTHON := python3
+else
+$(error GRAFT_ENVIRONMENT must be `cached` or `installed`)
+endif
+WITH_ARGS := scripts/with_args.sh
+
+.PHONY: help run serve test bench stage lint format image test-image
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
+
+run: ## Serve a model from patched vLLM, print a completion and the kit's status, and stop [MODEL= ARGS=]
+	@exec $(PYTHON) -m scripts.harness.demo --model="$$GRAFT_MODEL" --port="$${GRAFT_PORT:-0}" \
+		--vllm-arguments="$$GRAFT_ARGS"
+
+serve: ## The same, and stay up on 127.0.0.1:8000 [MODEL= PORT= ARGS=]
+	@exec $(PYTHON) -m scripts.harness.demo --model="$$GRAFT_MODEL" --port="$${GRAFT_PORT:-8000}" \
+		--vllm-arguments="$$GRAFT_ARGS" --stay
+
+test: ## Run the tests against real, patched vLLM [ARGS=]
+	@exec $(WITH_ARGS) $(PYTHON) -m pytest
+
+bench: ## Run the benchmarks, on a Hopper GPU [ARGS=]
+	@exec $(WITH_ARGS) $(PYTHON) -m benchmarks
+
+stage: ## Run only the stage script, which compiles every kernel; needs no GPU [TARGET= ARGS=]
+	@$(WITH_ARGS) scripts/with_vllm.sh --no-stage scripts/patch_ops.sh --target "$$GRAFT_TARGET" \
+		--absent deep_ep
+
+lint: ## Check style, shell scripts and types
+	@scripts/with_linters.sh ruff check
+	@scripts/with_linters.sh ruff format --check
+	@scripts/with_linters.sh shellcheck --external-sources --source-path=SCRIPTDIR \
+		.ci/run $(wildcard scripts/*.sh scripts/*/*.sh)
+	@scripts/with_linters.sh mypy
+
+format: ## Format the Python sources and sort their imports
+	@scripts/with_linters.sh ruff check --select I --fix
+	@scripts/with_linters.sh ruff format
+
+image: ## Build the image with docker or podman [TARGET= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
+	@$(WITH_ARGS) scripts/build_image.sh serve
+
+test-image: ## Build the image with the tests added; it runs `make test` [as for image]
+	@$(WITH_ARGS) scripts/build_image.sh test

@@ -1,0 +1,87 @@
+#!/usr/bin/env bash
+# The build stage: turns an installed vLLM into vLLM with a kit. It needs no network and no GPU.
+set -euo pipefail
+
+usage="usage: patch_ops.sh [OPTION...]
+  --target NAME   the accelerator to compile kernels for: h100 (default), h200, or cpu for none
+  --kit DIR       the kit to apply (default: this repository's)
+  --python PATH   the interpreter that runs vLLM (default: the vllm command's, else python3)
+  --site DIR      the folder that holds vllm/ (default: where that interpreter finds it)
+  --absent NAMES  optional packages that this vLLM lacks, separated by commas, such as deep_ep"
+
+refuse() {
+  printf 'error: %s\n%s\n' "$1" "$usage" >&2
+  exit 2
+}
+
+repo=$(cd "$(dirname "$0")/.." && pwd -P)
+target=h100 kit=$repo python='' site='' absent=''
+while (($#)); do
+  case $1 in
+    -h | --help) echo "$usage" && exit ;;
+    --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+    --target | --kit | --python | --site | --absent) (($# > 1)) || refuse "$1 needs a value" ;;
+    *) refuse "unknown option: $1" ;;
+  esac
+  [[ -n $2 || $1 == --absent ]] || refuse "$1 is empty"
+  case $1 in
+    --target) target=$2 ;;
+    --kit) kit=$(realpath -m -- "$2") ;;
+    --python) python=$2 ;;
+    --site) site=$(realpath -m -- "$2") ;;
+    --absent) absent+=,$2 ;;
+  esac
+  shift 2
+done
+
+serving_python() {
+  local launcher shebang
+  if [[ -z $site ]] && launcher=$(command -v vllm); then
+    read -r shebang _ <"$launcher"
+    if [[ $shebang == '#!'*/python* ]]; then echo "${shebang#??}" && return; fi
+    # A launcher that starts with a shell lies beside its virtual environment's interpreter.
+    command -v "$(dirname "$(realpath "$launcher")")/python3" && return
+  fi
+  echo python3
+}
+
+python=${python:-$(serving_python)}
+found=$(command -v -- "$python") || refuse "cannot run $python"
+python=$(realpath --no-symlinks -- "$found")
+# Python looks in the current folder first, and that could be a vLLM source tree.
+cd "$repo/scripts"
+
+from_checkout() { PYTHONPATH=$repo/src${PYTHONPATH:+:$PYTHONPATH} "$python" -B "$@"; }
+
+find_vllm() {
+  arch=$(from_checkout -m vllm_graft.stage.targets "$target")
+  # A kit that does not fit stops the build here, before anything has changed.
+  from_checkout -m vllm_graft apply --dry-run --kit "$kit" ${site:+--site "$site"} >/dev/null
+  if [[ -n $site ]]; then
+    export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+  else
+    site=$(from_checkout -c 'import vllm_graft.install as i; print(i.find_install().site)')
+  fi
+  echo "$site/vllm, run by $python"
+}
+
+compile_kernels() {
+  if [[ -z $arch ]]; then echo "the target $target has no kernels" && return; fi
+  "$python" -m vllm_graft.kernels.build --arch "$arch"
+}
+
+stage() {
+  local started=$SECONDS
+  current=$1
+  echo "==> $current"
+  "${@:2}"
+  echo "==> $current: done in $((SECONDS - started)) s"
+}
+
+trap '(($? == 0)) || echo "==> $current: FAILED" >&2' EXIT
+stage "find vLLM" find_vllm
+stage "install vllm-graft" from_checkout -m vllm_graft.stage.package "$repo" "$site"
+stage "apply the kit" "$python" -m vllm_graft apply --kit "$kit" --site "$site"
+stage "compile kernels" compile_kernels
+stage "check imports" "$python" -m vllm_graft.stage.imports \
+  --kit "$kit" --site "$site" --target "$target" --absent "$absent"
