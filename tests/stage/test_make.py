@@ -1,0 +1,63 @@
+"""What make passes on to the programs that it runs."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.stage.checkout import ROOT, run
+from vllm_graft.kit import kit_digest
+
+pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+
+AWKWARD = """it's "$HOME" $(error expanded) `false`; * #"""
+
+
+@pytest.fixture
+def arguments_of(tmp_path):
+    """Runs make with a program on PATH that only records its arguments, and returns those."""
+
+    def make(program, *arguments):
+        recorder, record = tmp_path / program, tmp_path / "record.json"
+        recorder.write_text(
+            f"#!{sys.executable}\nimport json, sys\n"
+            f"with open({str(record)!r}, 'w') as file: json.dump(sys.argv[1:], file)\n"
+        )
+        recorder.chmod(0o755)
+        path = f"{tmp_path}:{os.environ['PATH']}"
+        result = run("make", *arguments, GRAFT_ENVIRONMENT="installed", PATH=path)
+        assert result.returncode == 0, result.stdout
+        return json.loads(record.read_text())
+
+    return make
+
+
+@pytest.mark.parametrize("target", ["run", "serve"])
+def test_model_stays_text(arguments_of, target):
+    assert f"--model={AWKWARD}" in arguments_of("python3", target, f"MODEL={AWKWARD}")
+
+
+@pytest.mark.parametrize(("target", "module"), [("test", "pytest"), ("bench", "benchmarks")])
+def test_args_are_split_at_spaces_and_not_expanded(arguments_of, target, module):
+    given = arguments_of("python3", target, "ARGS=-k 'a or b' $(HOME) * ;")
+    assert given == ["-m", module, "-k", "a or b", "$(HOME)", "*", ";"]
+
+
+def test_args_with_an_open_quote_are_refused():
+    result = run("make", "test", "ARGS=-k 'open", GRAFT_ENVIRONMENT="installed")
+    assert result.returncode != 0
+    assert "cannot split ARGS" in result.stdout
+
+
+def test_the_image_is_built_with_the_kits_digest(arguments_of):
+    given = arguments_of("podman", "image", "ENGINE=podman", "TARGET=h200", "BASE_IMAGE=my/base")
+    assert given[:5] == ["build", "--format", "docker", "--target", "serve"]
+    assert given[given.index("--tag") + 1].endswith("-vllm0.35.0-h200")
+    assert {f"KIT_DIGEST={kit_digest(ROOT, '0.35.0')}", "BASE_IMAGE=my/base"} <= set(given)
+
+
+def test_help_lists_every_target():
+    listed = [line.split()[1] for line in run("make").stdout.splitlines()]
+    assert f".PHONY: {' '.join(listed)}\n" in (ROOT / "Makefile").read_text()

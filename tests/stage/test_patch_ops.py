@@ -1,0 +1,136 @@
+"""scripts/patch_ops.sh, from the outside."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from tests.install.sites import copy_real_wheel, fingerprint, write_wheel
+from tests.kit.builders import unified, write_files
+from tests.stage.checkout import ROOT, run
+
+SCRIPT = ROOT / "scripts/patch_ops.sh"
+STAGES = ["find vLLM", "install vllm-graft", "apply the kit", "compile kernels", "check imports"]
+
+
+def stage(site, *options, target="cpu", **variables):
+    common = ["--python", sys.executable, "--site", site, "--target", target]
+    return run(SCRIPT, *common, *options, **variables)
+
+
+def finished(result):
+    return re.findall(r"^==> (.+): done in \d+ s$", result.stdout, re.MULTILINE)
+
+
+def kit_adding(folder, source):
+    return write_files(folder / "my kit", {"vendor_overrides/vllm/added.py": source})
+
+
+@pytest.fixture
+def small_site(tmp_path):
+    """For failures, where real vLLM would only make the test slower."""
+    return write_wheel(tmp_path / "site")
+
+
+@pytest.fixture(scope="module")
+def real_site(tmp_path_factory):
+    return copy_real_wheel(tmp_path_factory.mktemp("site"))
+
+
+@pytest.mark.vllm
+def test_our_kit_on_real_vllm(real_site):
+    result = stage(real_site)
+    assert (result.returncode, finished(result)) == (0, STAGES), result.stdout
+    assert "vllm/engine/arg_utils.py: imported" in result.stdout
+    assert "NOT imported" not in result.stdout
+    status = run(real_site / "bin/graft", "status", cwd=real_site.parent, PYTHONPATH=str(real_site))
+    assert status.returncode == 0, status.stdout
+    assert f"Kit in {real_site}/vllm_graft/shipped_kit" in status.stdout
+
+
+@pytest.mark.vllm
+def test_a_users_kit_may_change_modules_that_need_deep_ep_or_a_driver(real_site, tmp_path):
+    paths = [
+        "vllm/model_executor/layers/fused_moe/prepare_finalize/deepep_ht.py",
+        "vllm/platforms/cuda.py",
+        "vllm/vllm_flash_attn/flash_attn_interface.py",
+    ]
+    texts = {path: (real_site / path).read_text() for path in paths}
+    diff = "".join(unified(path, text, text + "MINE = 1\n") for path, text in texts.items())
+    write_files(tmp_path, {"mine/patches/mine.patch": diff})
+
+    result = run(
+        SCRIPT,
+        *("--python", sys.executable, f"--site={real_site}", "--target=cpu", "--kit", "mine"),
+        cwd=tmp_path,
+    )
+    assert result.returncode == 0, result.stdout
+    for path in paths:
+        assert re.search(f"{path}: (imported|byte-compiled, NOT imported: it)", result.stdout)
+        assert (real_site / path).read_text().endswith("MINE = 1\n")
+
+
+def test_a_missing_package_fails_the_build_unless_it_is_declared_absent(small_site, tmp_path):
+    kit = kit_adding(tmp_path, "import not_installed.inner\n")
+    result = stage(small_site, "--kit", kit)
+    assert (result.returncode, finished(result)) == (1, STAGES[:-1])
+    assert "cannot import vllm/added.py" in result.stdout
+    assert result.stdout.endswith("==> check imports: FAILED\n")
+
+    result = stage(small_site, "--kit", kit, "--absent", "one,not_installed", "--absent", "two")
+    assert result.returncode == 0, result.stdout
+    assert "added.py: byte-compiled, NOT imported: it needs not_installed" in result.stdout
+
+
+def test_a_kit_that_does_not_fit_changes_nothing(small_site, tmp_path):
+    diff = unified("vllm/core.py", "not there\n", "new\n")
+    kit = write_files(tmp_path / "kit", {"patches/misfit.patch": diff})
+    before = fingerprint(small_site)
+    result = stage(small_site, "--kit", kit)
+    assert (result.returncode, finished(result)) == (1, [])
+    assert "misfit.patch" in result.stdout
+    assert fingerprint(small_site) == before
+
+
+def test_a_compiler_error_fails_the_build(small_site, tmp_path):
+    cuda = write_files(tmp_path / "cuda", {"bin/nvcc": '#!/bin/sh\necho "given $*"\nexit 1\n'})
+    (cuda / "bin/nvcc").chmod(0o755)
+    kit = kit_adding(tmp_path, "")
+    result = stage(small_site, "--kit", kit, target="h200", CUDA_HOME=str(cuda))
+    assert (result.returncode, finished(result)) == (1, STAGES[:3])
+    assert re.search("given .*sm_90a", result.stdout)
+
+
+@pytest.mark.parametrize("first_line", ["#!{python}", "#!/bin/sh"])
+def test_it_finds_the_vllm_of_the_vllm_command(first_line, tmp_path):
+    environment = tmp_path / "serving"
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    (site,) = environment.glob("lib/python*/site-packages")
+    write_wheel(site)
+    write_files(environment, {"bin/vllm": first_line.format(python=environment / "bin/python")})
+    (environment / "bin/vllm").chmod(0o755)
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/vllm").symlink_to(environment / "bin/vllm")
+
+    path = f"{tmp_path / 'links'}:{os.environ['PATH']}"
+    result = run(SCRIPT, "--kit", kit_adding(tmp_path, ""), PATH=path, PYTHONPATH="")
+    assert f"{site}/vllm, run by {environment}/bin/python" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--bogus"], "unknown option: --bogus"),
+        (["--kit"], "--kit needs a value"),
+        (["--site", ""], "--site is empty"),
+        (["--target", "tpu"], "unknown target 'tpu'; choose from h100, h200, cpu"),
+        (["--python", "/no/python"], "cannot run /no/python"),
+        (["--site", "/no/site"], "no vllm package in /no/site"),
+        (["--kit", "/no/kit"], "/no/kit"),
+    ],
+)
+def test_bad_usage(small_site, options, message):
+    result = stage(small_site, *options)
+    assert result.returncode == 2
+    assert message in result.stdout
