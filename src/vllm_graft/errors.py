@@ -16,7 +16,8 @@ class Problem:
     hunk: int | None = None
 
     def __str__(self) -> str:
-        place = (self.change, self.file, f"hunk {self.hunk}" if self.hunk else None)
+        file = None if f"{self.change}".endswith(f"/{self.file}") else self.file
+        place = (self.change, file, f"hunk {self.hunk}" if self.hunk else None)
         return ": ".join(part for part in (*place, self.message) if part)
 
 

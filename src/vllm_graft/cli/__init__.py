@@ -16,7 +16,9 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0 if done, 1 if the kit or a check failed, 2 for bad usage."""
     args = build_parser().parse_args(argv)
-    output = Output(as_json=args.json)
+    given = {"--kit": args.kit, "--python": args.python, "--site": args.site}
+    options = [str(word) for option in given.items() if option[1] for word in option]
+    output = Output(as_json=args.json, options=options)
     try:
         exit_code: int = args.run(args, output)
         sys.stdout.flush()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -14,14 +15,19 @@ from vllm_graft.errors import Problem
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "32", "33", "36"
 
+_SUGGESTED_COMMAND = re.compile(r"`graft [a-z -]+(?=`)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 class Output:
-    """With `as_json`, stdout gets one object and nothing else."""
+    """With `as_json`, stdout gets one object and nothing else.
 
-    def __init__(self, *, as_json: bool) -> None:
+    `options` are repeated in each graft command that a hint suggests, so that it can be pasted.
+    """
+
+    def __init__(self, *, as_json: bool, options: Sequence[str] = ()) -> None:
         self._as_json = as_json
+        self._options = "".join(f" {shlex.quote(option)}" for option in options)
         self._warnings: list[str] = []
 
     def line(self, text: str, style: str | None = None) -> None:
@@ -44,7 +50,7 @@ class Output:
         _print(sys.stderr, ("warning: ", YELLOW), (text, None))
 
     def hint(self, text: str) -> None:
-        sys.stdout.flush()
+        text = _SUGGESTED_COMMAND.sub(lambda command: command[0] + self._options, text)
         _print(sys.stderr, ("hint: ", CYAN), (text, None))
 
     def failure(self, problems: Sequence[Problem]) -> None:
@@ -63,4 +69,4 @@ def _print(stream: TextIO, *spans: tuple[str, str | None]) -> None:
         shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
         shown = shown.encode(encoding, "backslashreplace").decode(encoding)
         stream.write(f"\x1b[{style}m{shown}\x1b[0m" if coloured and style else shown)
-    stream.write("\n")
+    print(file=stream, flush=True)

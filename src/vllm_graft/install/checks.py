@@ -27,8 +27,10 @@ def check_result(tree: Overlay, path: str) -> None:
 
 def _require_reachable(tree: Overlay, path: str) -> None:
     hint = "move the change to the module that Python imports, then run `graft apply`"
+    if any(tree.base.paths(path)):
+        raise refusal("this is a folder, not a file", hint, file=path)
     for folder in map(str, PurePosixPath(path).parents[:-1]):
-        if not any(tree.base.paths(folder)) and tree.read(folder):
+        if tree.read(folder):
             raise refusal(f"{folder} is a file, not a folder", hint, file=path)
     if path.endswith("/__init__.py"):
         module = path.removesuffix("/__init__.py") + ".py"

@@ -11,7 +11,7 @@ from vllm_graft.install.tree import Tree
 from vllm_graft.kit.diff import FileEdit
 from vllm_graft.runtime.layout import KEPT_SUFFIX, RUNTIME_DIR, TRANSACTION_DIR
 
-_SIDE_PREFIXES = ("a", "b", "i", "w", "c", "o", "old", "new", "orig")
+_SIDE_PREFIX = re.compile(r"[abiwco]|old|new|orig|vllm-.+")
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _BACKUP_SUFFIX = re.compile(r"(\.orig|\.bak|\.old|\.new|~)$")
 _NOT_SHIPPED = ("tests", "docs", "examples", "benchmarks", "tools", "docker")
@@ -24,7 +24,7 @@ class Targets:
 
     def __init__(self, tree: Tree, edits: Sequence[FileEdit]) -> None:
         self._tree = tree
-        self._from_repository = any(_parts(edit.name)[:1] == ["vllm"] for edit in edits)
+        self._from_repository = any("vllm" in _parts(edit.name) for edit in edits)
 
     def of(self, edit: FileEdit) -> str | None:
         """The path that an edit within one file changes. None if wheels leave that file out."""
@@ -38,10 +38,11 @@ class Targets:
         if not parts or ".." in parts or "\0" in name:
             raise refusal("this path leaves the package", _DROP_IT, file=name)
         top, relative = parts[0], "/".join(["vllm", *parts])
-        if top == "vllm":
+        if top == "vllm" or (_is_absolute(name) and "vllm" in parts and not _in_site(name)):
             return self._below_vllm(parts)
-        may_be_relative = not self._from_repository and not _is_absolute(name)
-        if may_be_relative and self._tree.read(relative):
+        if _is_absolute(name):
+            raise _outside_package(name)
+        if not self._from_repository and self._tree.read(relative):
             return relative
         if top in _COMPILED:
             raise refusal(
@@ -53,9 +54,9 @@ class Targets:
             return None
         if "vllm" in parts:
             return self._below_vllm(parts)
-        if may_be_relative:
+        if not self._from_repository and (len(parts) == 1 or any(self._tree.paths(f"vllm/{top}"))):
             return relative
-        raise refusal("this is not part of the vllm package", _DROP_IT, file=name)
+        raise _outside_package(name)
 
     def _below_vllm(self, parts: list[str]) -> str:
         """Cut a path at `vllm`. A checkout of that name holds the package of that name."""
@@ -91,8 +92,17 @@ def missing_target(tree: Tree, path: str) -> GraftError:
     )
 
 
+def _outside_package(name: str) -> GraftError:
+    hint = f"write its path from vllm/ if it belongs there, or {_DROP_IT}"
+    return refusal("this is not part of the vllm package", hint, file=name)
+
+
+def _in_site(name: str) -> bool:
+    return any(folder in name.split("/") for folder in _SITE_FOLDERS)
+
+
 def _is_absolute(name: str) -> bool:
-    return name.startswith("/") or any(folder in name.split("/") for folder in _SITE_FOLDERS)
+    return name.startswith("/") or _in_site(name)
 
 
 def _parts(name: str) -> list[str]:
@@ -102,4 +112,4 @@ def _parts(name: str) -> list[str]:
         return parts[sites[-1] + 1 :]
     if len(parts) > 1 and _BACKUP_SUFFIX.sub("", parts[0]) == "vllm":
         return ["vllm", *parts[1:]]
-    return parts[1:] if len(parts) > 1 and parts[0] in _SIDE_PREFIXES else parts
+    return parts[1:] if len(parts) > 1 and _SIDE_PREFIX.fullmatch(parts[0]) else parts

@@ -75,8 +75,7 @@ class Disk:
         except (FileNotFoundError, NotADirectoryError):
             return None
         if not stat.S_ISREG(status.st_mode):
-            hint = "correct the path in the kit, then run `graft apply`"
-            raise refusal("this is not a regular file", hint, file=path)
+            return None
         link = os.readlink(full) if full.is_symlink() else None
         return File(full.read_bytes(), stat.S_IMODE(status.st_mode), status.st_mtime_ns, link)
 
