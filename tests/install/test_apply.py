@@ -85,6 +85,7 @@ def test_one_bad_diff_keeps_the_previous_kit_and_every_misfit_is_named(kit):
     bad = unified("vllm/core.py", "a\nb\n", "a\nc\n")
     error = kit.add({"patches/0-bad.patch": bad, "patches/9-bad.patch": bad}).refusal()
     assert [p.change for p in error.problems] == ["patches/0-bad.patch", "patches/9-bad.patch"]
+    assert "fix patches/0-bad.patch first" in error.problems[1].hint
 
 
 def test_a_diff_can_build_on_an_earlier_one_in_the_series(bench):

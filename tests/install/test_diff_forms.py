@@ -46,6 +46,7 @@ SAME_AS_CLEAN = {
     "timestamps after spaces": named("vllm/core.py    2025-01-02 03:04:05"),
     "epoch timestamps": named("vllm/core.py\t1970-01-01 00:00:00.000000000 +0000"),
     "crlf": GIT.replace("\n", "\r\n"),
+    "cr": GIT.replace("\n", "\r"),
     "byte-order mark": codecs.BOM_UTF8 + FIX.encode(),
     "utf-16": GIT.replace("\n", "\r\n").encode("utf-16"),
     "latin-1 prose": b"Corrig\xe9\n" + FIX.encode(),

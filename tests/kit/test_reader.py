@@ -59,6 +59,11 @@ def test_a_header_narrows_a_shared_change(tmp_path):
     assert (names(tmp_path, "1.1"), names(tmp_path, "1.2")) == (["patches/a.patch"], [])
 
 
+def test_a_header_that_contradicts_its_release_folder_is_refused(tmp_path):
+    with pytest.raises(GraftError, match="would never apply"):
+        read_kit(write_files(tmp_path, {"patches/1.1/a.patch": f"Releases: 1.0\n{DIFF}"}))
+
+
 def test_a_range_of_releases_is_refused_rather_than_never_matched(tmp_path):
     with pytest.raises(GraftError, match=r"patches/a\.patch: the Releases field holds '>=1\.0'"):
         read_kit(write_files(tmp_path, {"patches/a.patch": f"Releases: >=1.0\n{DIFF}"}))

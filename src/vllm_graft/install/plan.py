@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.checks import check_result
@@ -42,7 +42,8 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
             elif isinstance(change, Diff):
                 notes = lay_diff(attempt, change, extended)
         except GraftError as error:
-            problems += error.within(change=change.name).problems
+            found = error.within(change=change.name).problems
+            problems += [_after(problems, problem) for problem in found]
             continue
         tree.changed.update(attempt.changed)
         paths = sorted(attempt.changed)
@@ -59,6 +60,15 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
     lay_loader(tree)
     files = {p: file for p, file in sorted(tree.changed.items()) if _differs(file, stock.read(p))}
     return Plan(release, digest_of(kit, release), applied, files)
+
+
+def _after(earlier: list[Problem], problem: Problem) -> Problem:
+    """A change may fail only because it builds on one that failed before it."""
+    cause = next((p for p in earlier if problem.file and p.file == problem.file), None)
+    if cause is None:
+        return problem
+    hint = f"fix {cause.change} first, as this may depend on it, then run `graft apply --dry-run`"
+    return replace(problem, hint=hint)
 
 
 def _differs(file: File | None, stock: File | None) -> bool:

@@ -84,6 +84,6 @@ def require_format(found: object, path: str) -> None:
     if found != STATE_FORMAT:
         raise refusal(
             f"it has format {found}, and this version of graft reads format {STATE_FORMAT}",
-            "run `pip install --upgrade vllm-graft`",
+            "run `graft revert` with the version of graft that applied the kit",
             file=path,
         )

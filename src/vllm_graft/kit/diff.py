@@ -77,7 +77,8 @@ def parse_diff(content: bytes) -> list[FileEdit]:
 
 def _split(text: str) -> list[str]:
     """Lines without their ends. A CR stays only where it belongs to the patched file."""
-    lines = text.removesuffix("\n").split("\n")
+    end = "\n" if "\n" in text else "\r"
+    lines = text.removesuffix(end).split(end)
     if any(line.startswith(("@@", _GIT_START)) and line.endswith("\r") for line in lines):
         return [line.removesuffix("\r") for line in lines]
     return lines

@@ -48,12 +48,20 @@ def read_kit(root: Path) -> Kit:
         if entry.is_dir() and is_release(entry.name)
     }
     scopes = (None, *sorted(releases, key=release_order))
-    return Kit(
+    kit = Kit(
         root=root,
         releases=frozenset(releases),
         overrides=tuple(o for release in scopes for o in _overrides(root, release)),
         diffs=tuple(d for release in scopes for d in _diffs(root, release)),
     )
+    for change in (*kit.overrides, *kit.diffs):
+        if change.release and not change.applies_to(change.release):
+            raise refusal(
+                f"its Releases field leaves out {change.release}, so it would never apply",
+                "correct or remove that field, then run `graft apply`",
+                change=change.name,
+            )
+    return kit
 
 
 def _overrides(root: Path, release: str | None) -> Iterator[Override]:
