@@ -56,6 +56,8 @@ def test_variable_turns_expert_parallelism_on(model):
         ("1", None, None, True),
         ("", None, None, False),
         ("1", None, "--no-enable-expert-parallel", False),
+        ("1", None, "--disable-expert-parallel", False),
+        ("1", "disable-expert-parallel: true", None, False),
         ("0", None, "-ep", True),
         ("1", "port: 8001", None, True),
         ("1", "enable-expert-parallel: false", None, False),
