@@ -1,0 +1,1 @@
+"""Speed and accuracy of our kernels against stock vLLM. Run `python -m benchmarks --help`."""

@@ -1,0 +1,73 @@
+"""Random kernel inputs at the sizes of trained models. Defaults are Qwen3.6-35B-A3B's shapes."""
+
+import torch
+
+from vllm_graft.kernels.gated_delta.layer import HEAD, TAPS, Cache, GatedDeltaWeights
+from vllm_graft.kernels.matrix import BLOCK, Matrix
+from vllm_graft.kernels.moe.weights import MoeWeights
+
+
+def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((result.double() - reference).norm() / reference.norm())
+
+
+def activations(device: torch.device, *shape: int, std: float = 1.0) -> torch.Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16) * std
+
+
+def matrix(device: torch.device, is_fp8: bool, *shape: int) -> Matrix:
+    """It keeps unit-sized inputs near unit size. FP8 blocks differ in scale."""
+    std = shape[-1] ** -0.5
+    if not is_fp8:
+        return Matrix(activations(device, *shape, std=std))
+    values = activations(device, *shape, std=100).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    blocks = (*shape[:-2], -(-shape[-2] // BLOCK), shape[-1] // BLOCK)
+    return Matrix(values, (0.5 + torch.rand(blocks, device=device)) * std / 100)
+
+
+def moe_weights(
+    device: torch.device,
+    is_fp8: bool,
+    hidden: int = 2048,
+    width: int = 512,
+    experts: int = 256,
+    top_k: int = 8,
+) -> MoeWeights:
+    return MoeWeights(
+        router=matrix(device, False, experts, hidden),
+        up=matrix(device, is_fp8, experts, 2 * width, hidden),
+        down=matrix(device, is_fp8, experts, hidden, width),
+        shared_gate=matrix(device, False, 1, hidden),
+        shared_up=matrix(device, is_fp8, 2 * width, hidden),
+        shared_down=matrix(device, is_fp8, hidden, width),
+        top_k=top_k,
+    )
+
+
+def gated_delta_weights(
+    device: torch.device, key_heads: int = 16, value_heads: int = 32
+) -> GatedDeltaWeights:
+    """The heads range from almost no decay to almost no memory."""
+    return GatedDeltaWeights(
+        conv=activations(device, (2 * key_heads + value_heads) * HEAD, TAPS, std=0.5),
+        a_log=torch.linspace(-7, 2.5, value_heads, device=device),
+        dt_bias=activations(device, value_heads),
+        norm=1 + activations(device, HEAD, std=0.1),
+        epsilon=1e-6,
+    )
+
+
+def gated_delta_cache(weights: GatedDeltaWeights, slots: int, drafts: int = 0) -> Cache:
+    """There are gaps between the slots, as in vLLM's pages."""
+    device, history = weights.conv.device, TAPS - 1 + drafts
+    conv = activations(device, slots, history + 1, weights.channels)
+    state = 0.1 * torch.randn(slots, weights.value_heads + 1, HEAD, HEAD, device=device)
+    return Cache(conv[:, :history], state[:, :-1])
+
+
+def gated_delta_inputs(
+    weights: GatedDeltaWeights, tokens: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    device, heads = weights.conv.device, weights.value_heads
+    qkvz = activations(device, tokens, weights.channels + heads * HEAD)
+    return qkvz, activations(device, tokens, 2 * heads)

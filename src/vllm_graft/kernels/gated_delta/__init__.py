@@ -1,0 +1,1 @@
+"""One decode step of a gated-delta layer, from its projections to its normed output."""

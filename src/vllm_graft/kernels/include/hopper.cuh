@@ -1,0 +1,119 @@
+// Everything that the kernels ask of the hardware and the CUDA runtime.
+// The tests swap this one header for an emulator, so keep inline PTX and runtime calls here.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define GRAFT_DEVICE __device__ __forceinline__
+#define GRAFT_KERNEL(max_threads, min_blocks) \
+  __global__ __launch_bounds__(max_threads, min_blocks) void
+
+namespace graft {
+
+// Programmatic dependent launch: a kernel starts while earlier ones still run. Until
+// wait_for_earlier_kernels() it writes nothing and reads only what they leave alone. Every block
+// waits before it ends, so that a finished kernel implies that all earlier ones have finished.
+GRAFT_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+GRAFT_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+GRAFT_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+GRAFT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+template <class T>
+GRAFT_DEVICE T* shared_memory() {
+  extern __shared__ uint4 storage[];
+  return reinterpret_cast<T*>(storage);
+}
+
+// Weights are read once: they bypass L1 and are the first to leave L2.
+GRAFT_DEVICE uint4 load_weights(const void* address) {
+  uint4 v;
+#if GRAFT_LOAD == 1
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+#else
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address), "l"(policy));
+#endif
+  return v;
+}
+
+// The address and the size are multiples of 16.
+GRAFT_DEVICE void prefetch_to_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// As PTX's prmt: a selector nibble with its top bit set gives the chosen byte's sign, eight times.
+GRAFT_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selector));
+  return result;
+}
+
+GRAFT_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+GRAFT_DEVICE uint16_t round_to_bf16(float value) {
+  uint16_t result;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(value));
+  return result;
+}
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8] over one warp, in PTX's m16n8k16 fragment layout.
+GRAFT_DEVICE void mma_bf16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes;
+  int cluster = 1;
+};
+
+// Returns null, or the reason for the failure.
+template <class Params>
+const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void* stream) {
+  // Kernels that overlap on an SM must agree on how it splits L1 and shared memory.
+#ifndef GRAFT_CARVE
+#define GRAFT_CARVE 25
+#endif
+  constexpr int kSharedPercent = GRAFT_CARVE;
+  constexpr int kSharedWithoutOptIn = 48 * 1024;
+  constexpr int kSharedLimit = 227 * 1024;
+  cudaError_t error =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent);
+  if (error == cudaSuccess && grid.shared_bytes > kSharedWithoutOptIn) {
+    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit);
+  }
+
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid.blocks;
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = attributes;
+  config.numAttrs = grid.cluster > 1 ? 2 : 1;
+  if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, kernel, params);
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+}  // namespace graft

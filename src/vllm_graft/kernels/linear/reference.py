@@ -1,0 +1,9 @@
+"""What the linear kernel computes, in FP64."""
+
+import torch
+
+from vllm_graft.kernels.matrix import Matrix
+
+
+def linear_reference(x: torch.Tensor, weights: Matrix) -> torch.Tensor:
+    return x.double() @ weights.dequantize().T

@@ -1,0 +1,30 @@
+"""What the MoE kernels compute, in FP64."""
+
+import torch
+
+from vllm_graft.kernels.linear.reference import linear_reference
+from vllm_graft.kernels.matrix import Matrix
+from vllm_graft.kernels.moe.weights import MoeWeights
+
+
+def moe_reference(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
+    """This rank's part of the block's output: its routed experts, and its shared shard."""
+    logits, chosen = linear_reference(x, weights.router).topk(weights.top_k)
+    shares = logits.softmax(-1)
+    if weights.expert_map is not None:
+        chosen = weights.expert_map[chosen]
+
+    shared = _expert(x, weights.shared_up, weights.shared_down, up_before_gate=False)
+    out = linear_reference(x, weights.shared_gate).sigmoid() * shared
+    for expert in chosen[(chosen >= 0) & (chosen < weights.local_experts)].unique().tolist():
+        tokens, choices = torch.where(chosen == expert)
+        up, down = weights.up.expert(expert), weights.down.expert(expert)
+        routed = _expert(x[tokens], up, down, weights.up_before_gate)
+        out[tokens] += shares[tokens, choices, None] * routed
+    return out
+
+
+def _expert(x: torch.Tensor, up: Matrix, down: Matrix, up_before_gate: bool) -> torch.Tensor:
+    halves = linear_reference(x, up).chunk(2, -1)
+    gate, value = reversed(halves) if up_before_gate else halves
+    return linear_reference(torch.nn.functional.silu(gate) * value, down)

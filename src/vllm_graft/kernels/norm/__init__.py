@@ -1,0 +1,1 @@
+"""The residual add and RMS norm in front of each block."""

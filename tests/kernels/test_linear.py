@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from benchmarks.inputs import activations, matrix
+from tests.kernels.checks import assert_rows_close
+from vllm_graft.kernels.library import Unsupported
+from vllm_graft.kernels.linear.launcher import linear
+from vllm_graft.kernels.linear.reference import linear_reference
+from vllm_graft.kernels.matrix import Matrix
+from vllm_graft.kernels.settings import Settings
+
+
+@pytest.mark.parametrize("is_fp8", [True, False])
+@pytest.mark.parametrize(
+    ("tokens", "chunks", "groups"), [(1, 1, 1), (9, 2, 1), (19, 1, 2), (35, 4, 4)]
+)
+def test_both_projections_match_the_reference(device, is_fp8, tokens, chunks, groups):
+    weights, rider = matrix(device, is_fp8, 152, 768), matrix(device, False, 3, 768)
+    x = activations(device, tokens, 1024)[:, 128:896]
+    settings = Settings(short_chunks=chunks, short_groups=groups)
+    first, second = linear(x, weights, rider, settings=settings)
+    assert_rows_close(first, linear_reference(x, weights))
+    assert_rows_close(second, linear_reference(x, rider))
+
+
+def test_every_fp8_value_is_widened_exactly(device):
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    values = codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn)
+    weights = Matrix(values.repeat(16, 1), torch.ones(1, 2, device=device))
+    x = torch.eye(256, dtype=torch.bfloat16, device=device)
+    (out,) = linear(x, weights, dtype=torch.float32)
+    assert torch.equal(out, values.float()[:, None].expand(256, 16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(12288, 2048), (2048, 4096), (16384, 5120), (2048, 1024)]
+)
+@pytest.mark.parametrize("tokens", [1, 5, 16, 32])
+def test_model_shapes(cuda, is_fp8, rows, depth, tokens):
+    weights, x = matrix(cuda, is_fp8, rows, depth), activations(cuda, tokens, depth)
+    assert_rows_close(linear(x, weights)[0], linear_reference(x, weights))
+
+
+def test_bad_arguments_name_their_cause():
+    cpu = torch.device("cpu")
+    with pytest.raises(Unsupported, match="multiple of 256"):
+        linear(activations(cpu, 1, 384), matrix(cpu, True, 16, 384))
+    with pytest.raises(Unsupported, match="x is not BF16 rows"):
+        linear(activations(cpu, 1, 260)[:, 4:], matrix(cpu, False, 16, 256))
+    with pytest.raises(Unsupported, match="one FP32 scale per"):
+        Matrix(matrix(cpu, True, 128, 256).values, torch.ones(128, 1))
