@@ -1,0 +1,122 @@
+"""A four-layer model's log-probabilities, stock and ours, against transformers in FP32."""
+
+import random
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import geometry
+from benchmarks.engine import run_job, start_engine
+from vllm_graft.kernels.matrix import Matrix
+
+_LAYERS, _VOCABULARY = 4, 1024
+_PROMPT_TOKENS = 40
+# Uneven lengths shrink the batch from 7 to 1, so that most steps have padded rows.
+_LENGTHS = (16, 24, 32, 40, 48, 56, 80)
+
+
+def measure_accuracy(is_fp8: bool, stock_site: Path | None = None) -> dict[str, Any]:
+    """Each side's mean absolute error, over the whole vocabulary at each decoded position."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        reference = _write_checkpoint(Path(folder), is_fp8)
+        runs = {
+            side: pool.submit(
+                run_job, decode, side, stock_site, model=folder, kernels=side == "ours"
+            )
+            for side in ("stock", "ours")
+        }
+        results = {side: run.result() for side, run in runs.items()}
+    errors = {side: _mean_error(reference, result["requests"]) for side, result in results.items()}
+    return {"logprob_error": errors, "kernels": results["ours"]["kernels"]}
+
+
+def decode(model: str, kernels: bool) -> dict[str, Any]:
+    from vllm import SamplingParams
+
+    engine = start_engine(
+        model,
+        capture_sizes=[1, 8],
+        max_model_len=512,
+        max_num_seqs=8,
+        max_num_batched_tokens=2048,
+        max_logprobs=_VOCABULARY,
+        kv_cache_memory_bytes=2**30,
+        gpu_memory_utilization=0.15,
+    )
+    draw = random.Random(0)
+    prompts = [draw.sample(range(_VOCABULARY), _PROMPT_TOKENS) for _ in _LENGTHS]
+    sampling = [
+        SamplingParams(
+            seed=n, max_tokens=n, logprobs=_VOCABULARY, ignore_eos=True, detokenize=False
+        )
+        for n in _LENGTHS
+    ]
+    outputs = engine.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+    requests = [
+        {
+            "tokens": [*prompt, *output.outputs[0].token_ids],
+            "logprobs": [
+                [step[token].logprob for token in range(_VOCABULARY)]
+                for step in output.outputs[0].logprobs
+            ],
+        }
+        for prompt, output in zip(prompts, outputs, strict=True)
+    ]
+    compared = (
+        engine.collective_rpc("compare_kernels", args=([1, 8, 32], False)) if kernels else [[]]
+    )
+    return {"requests": requests, "kernels": compared[0]}
+
+
+@torch.no_grad()
+def _mean_error(reference: Any, requests: list[dict[str, Any]]) -> float:
+    errors = []
+    for request in requests:
+        tokens = torch.tensor([request["tokens"][:-1]], device=reference.device)
+        logits = reference(tokens, use_cache=False).logits[0, _PROMPT_TOKENS - 1 :]
+        errors.append(logits.log_softmax(-1).cpu() - torch.tensor(request["logprobs"]))
+    return float(torch.cat(errors).abs().mean())
+
+
+@torch.no_grad()
+def _write_checkpoint(folder: Path, is_fp8: bool) -> Any:
+    """Returns a transformers model that holds exactly the checkpoint's values, in FP32."""
+    import transformers
+    from safetensors.torch import save_file
+
+    geometry.write_config(folder, False, _LAYERS, _VOCABULARY)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.Qwen3_5MoeForConditionalGeneration(config).float().eval()
+    geometry.refill(model)
+
+    kept = {f"{module}.weight" for module in geometry.unquantized_modules(_LAYERS)}
+    tensors = {}
+    for name, weight in _checkpoint_views(model):
+        if is_fp8 and weight.dim() == 2 and name not in kept:
+            stored = Matrix.quantize(weight)
+            tensors |= {name: stored.values.cpu(), f"{name}_scale_inv": stored.scales.cpu()}
+            weight.copy_(stored.dequantize(torch.float32))
+        else:
+            tensors[name] = weight.to("cpu", torch.bfloat16)
+            weight.copy_(tensors[name])
+    save_file(tensors, folder / "model.safetensors")
+    geometry.write_config(folder, is_fp8, _LAYERS, _VOCABULARY)
+    return model
+
+
+def _checkpoint_views(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The language model's weights, with each expert's apart, as FP8 checkpoints store them."""
+    for name, weight in model.named_parameters():
+        experts, _, projection = name.rpartition(".")
+        if experts.endswith(".experts"):
+            parts = ["down"] if projection == "down_proj" else ["gate", "up"]
+            for index, expert in enumerate(weight):
+                for part, view in zip(parts, expert.chunk(len(parts)), strict=True):
+                    yield f"{experts}.{index}.{part}_proj.weight", view
+        elif ".visual." not in name:
+            yield name, weight

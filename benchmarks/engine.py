@@ -1,0 +1,50 @@
+"""Runs a job on a vLLM engine in a fresh process, with stock kernels or ours."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from scripts.harness import host
+
+
+def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **arguments: Any) -> Any:
+    """Calls job(**arguments) there. The stock side imports vLLM from `stock_site`, if given."""
+    environment = os.environ | {"VLLM_GRAFT_KERNELS": "require" if side == "ours" else "0"}
+    if side == "stock" and stock_site:
+        paths = [str(stock_site), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "result.json")
+        call = [job.__module__, job.__name__, json.dumps(arguments), str(result)]
+        command = [sys.executable, "-m", "benchmarks.engine", *call]
+        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+        return json.loads(result.read_text())
+
+
+def start_engine(model: str, capture_sizes: list[int], **options: Any) -> Any:
+    from vllm import LLM
+    from vllm.utils.flashinfer import has_flashinfer
+
+    if not has_flashinfer():
+        options["gdn_prefill_backend"] = "triton"
+    return LLM(
+        model,
+        skip_tokenizer_init=True,
+        language_model_only=True,
+        worker_extension_cls="benchmarks.worker.Extension",
+        compilation_config={"cudagraph_capture_sizes": capture_sizes},
+        **options,
+    )
+
+
+if __name__ == "__main__":
+    module, function, keywords, destination = sys.argv[1:]
+    host.configure_environment()
+    outcome = getattr(importlib.import_module(module), function)(**json.loads(keywords))
+    Path(destination).write_text(json.dumps(outcome))

@@ -1,0 +1,44 @@
+"""The benchmarks' results as Markdown tables."""
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
+    return "".join(f"| {line} |\n" for line in lines)
+
+
+def step_table(stock: dict[str, float], ours: dict[str, float]) -> str:
+    return table(
+        ["Batch", "Stock, ms", "Ours, ms", "Ratio"],
+        ([n, f"{stock[n]:.2f}", f"{ours[n]:.2f}", f"{stock[n] / ours[n]:.2f}x"] for n in ours),
+    )
+
+
+def kernel_table(rows: list[dict[str, Any]]) -> str:
+    columns = {"Stock's error": "{stock_error:.1e}", "Our error": "{ours_error:.1e}"}
+    if "ours_us" in rows[0]:
+        columns |= {"Stock, us": "{stock_us:.1f}", "Ours, us": "{ours_us:.1f}"}
+    columns = {"Kernel": "{kernel}", "Tokens": "{tokens}"} | columns
+    return table(list(columns), ([cell.format(**row) for cell in columns.values()] for row in rows))
+
+
+def trace_table(trace: list[tuple[str, float, float]], most: int = 16) -> str:
+    """Kernels overlap, so each is charged the time from the previous kernel's end to its own."""
+    launches: collections.Counter[str] = collections.Counter()
+    charged: dict[str, float] = collections.defaultdict(float)
+    previous_end = 0.0
+    for full_name, _, end in trace:
+        name = re.sub(r"^void |\(anonymous namespace\)::|[<(].*", "", full_name)[-60:]
+        launches[name] += 1
+        charged[name] += end - previous_end
+        previous_end = end
+    largest = sorted(charged, key=charged.__getitem__, reverse=True)[:most]
+    rows = [[name, launches[name], f"{charged[name]:.0f}"] for name in largest]
+    return table(["Kernel", "Launches", "us"], [*rows, ["all", len(trace), f"{previous_end:.0f}"]])

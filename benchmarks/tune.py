@@ -1,0 +1,103 @@
+"""Finds the launch settings for this card.
+
+Neighbouring kernels overlap, so a setting is judged by the time of whole decoder layers.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+
+from benchmarks import inputs
+from benchmarks.timing import graph_microseconds
+from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
+from vllm_graft.kernels.gated_delta.layer import Requests
+from vllm_graft.kernels.linear.launcher import linear
+from vllm_graft.kernels.moe.launcher import moe
+from vllm_graft.kernels.norm.launcher import add_norm
+from vllm_graft.kernels.settings import Settings, card_name, tuned
+
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
+CHOICES = {
+    "tall_groups": (1, 2, 4),
+    "short_groups": (1, 2, 4),
+    "tall_chunks": (1, 2, 4, 8),
+    "short_chunks": (1, 2, 4),
+    "up_chunks": (1, 2, 4),
+    "up_items": (4, 6, 9, 12, 24, 64, 512),
+    "down_splits": (1, 2, 4),
+    "down_items": (6, 9, 12, 16, 20, 24),
+    "prefetch_down": (0, 1),
+    "routing_mib": (0, 4, 8, 12, 16),
+    "summing_mib": (0, 4, 8, 12),
+}
+_LAYERS, _PASSES = 4, 2
+_REAL_GAIN = 0.997  # A smaller one is noise.
+
+
+class Layer:
+    """A gated-delta decoder layer on our kernels alone."""
+
+    def __init__(self, device: torch.device, is_fp8: bool) -> None:
+        self.norm = inputs.activations(device, 2048, std=0.1)
+        self.qkvz = inputs.matrix(device, is_fp8, 12288, 2048)
+        self.ba = inputs.matrix(device, False, 64, 2048)
+        self.gated_delta = inputs.gated_delta_weights(device)
+        self.cache = inputs.gated_delta_cache(self.gated_delta, max(BATCHES) + 1)
+        self.slots = 1 + torch.arange(max(BATCHES), dtype=torch.int32, device=device)[:, None]
+        self.out = inputs.matrix(device, is_fp8, 2048, 4096)
+        self.moe = inputs.moe_weights(device, is_fp8)
+
+    def __call__(
+        self, x: torch.Tensor, residual: torch.Tensor, following: "Layer", settings: Settings
+    ) -> torch.Tensor:
+        x = add_norm(x, residual, self.norm, 1e-6)
+        qkvz, ba = linear(x, self.qkvz, self.ba, settings=settings)
+        requests = Requests(self.slots[: len(x)])
+        x = gated_delta_decode(
+            qkvz, ba, self.gated_delta, self.cache, requests, read_state_early=True
+        )
+        x = add_norm(linear(x, self.out, settings=settings)[0], residual, self.norm, 1e-6)
+        return moe(x, self.moe, upcoming=following.qkvz.values, settings=settings)
+
+
+def run_layers(layers: list[Layer], tokens: torch.Tensor, settings: Settings) -> None:
+    x, residual = tokens, 4 * tokens  # The tokens dominate, which keeps routing uniform.
+    for step in range(_PASSES * len(layers)):
+        x = layers[step % len(layers)](x, residual, layers[(step + 1) % len(layers)], settings)
+
+
+def descend(layers: list[Layer], batch: int, start: Settings) -> tuple[Settings, float]:
+    """Improves one setting at a time, twice over. Returns the best, and its us per layer."""
+    tokens = inputs.activations(layers[0].norm.device, batch, 2048)
+    times: dict[Settings, float] = {}
+
+    def time_of(settings: Settings) -> float:
+        if settings not in times:
+            total = graph_microseconds(lambda: run_layers(layers, tokens, settings), replays=5)
+            times[settings] = total / (_PASSES * len(layers))
+        return times[settings]
+
+    best = start
+    for name, values in 2 * list(CHOICES.items()):
+        for value in values:
+            candidate = dataclasses.replace(best, **{name: value})
+            if time_of(candidate) < _REAL_GAIN * time_of(best):
+                best = candidate
+    return best, time_of(best)
+
+
+def tune(folder: Path) -> Path:
+    device, table = torch.device("cuda"), {}
+    for weights in ("fp8", "bf16"):
+        layers, rows = [Layer(device, weights == "fp8") for _ in range(_LAYERS)], []
+        for batch in BATCHES:
+            best, time = descend(layers, batch, tuned(device, weights == "fp8", batch))
+            print(f"{weights} batch {batch:3}: {time:6.1f} us a layer", flush=True)
+            rows.append(f'    "{batch}": {json.dumps(dataclasses.asdict(best))}')
+        table[weights] = ",\n".join(rows)
+    sections = ",\n".join(f'  "{weights}": {{\n{rows}\n  }}' for weights, rows in table.items())
+    path = folder / f"{card_name(device)}.json"
+    path.write_text(f"{{\n{sections}\n}}\n")
+    return path

@@ -1,0 +1,78 @@
+"""What the benchmarks do inside vLLM's worker, as its `worker_extension_cls`."""
+
+import collections
+from typing import Any
+
+import torch
+
+from benchmarks import geometry
+
+_MAX_STATES = 768  # Requests times gated-delta layers whose states are held at once.
+
+
+class Extension:
+    model_runner: Any
+    vllm_config: Any
+
+    def refill_weights(self) -> None:
+        speculator = getattr(self.model_runner, "speculator", None)
+        for owner in filter(None, (speculator, self.model_runner)):
+            geometry.refill(owner.model)
+
+    def start_kernel_trace(self) -> None:
+        self.kernel_trace = torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CUDA]
+        )
+        self.kernel_trace.start()
+
+    def finish_kernel_trace(self, steps: int) -> list[tuple[str, float, float]]:
+        """One late step's kernels, with their start and end in us, in the order of their ends."""
+        torch.cuda.synchronize()
+        self.kernel_trace.stop()
+        kernels = [
+            (event.name, event.time_range.start, event.time_range.end)
+            for event in self.kernel_trace.events()
+            if event.device_type == torch.autograd.DeviceType.CUDA
+        ]
+        kernels.sort(key=lambda kernel: kernel[2])
+        counts = collections.Counter(name for name, _, _ in kernels)
+        once_a_step = min(counts, key=lambda name: abs(counts[name] - steps))
+        marks = [i for i, kernel in enumerate(kernels) if kernel[0] == once_a_step]
+        origin = kernels[marks[-5]][2]
+        step = kernels[marks[-5] + 1 : marks[-4] + 1]
+        return [(name, start - origin, end - origin) for name, start, end in step]
+
+    @torch.inference_mode()
+    def compare_kernels(self, batches: list[int], timed: bool) -> list[dict[str, Any]]:
+        """Each kernel's error beside stock's, and its time when the model's layers run in turn."""
+        from vllm.config import set_current_vllm_config
+        from vllm.forward_context import set_forward_context
+
+        from benchmarks.cases import KINDS
+
+        modules, rows = dict(self.model_runner.model.named_modules()), []
+        with set_current_vllm_config(self.vllm_config), set_forward_context({}, self.vllm_config):
+            for kind, (suffix, make_case) in KINDS.items():
+                layers = [layer for name, layer in modules.items() if name.endswith(suffix)]
+                for tokens in batches:
+                    count = _MAX_STATES // tokens if kind == "gated delta" else len(layers)
+                    cases = [make_case(layer, tokens) for layer in layers[:count]]
+                    rows.append({"kernel": kind, "tokens": tokens, **_measure(cases, timed)})
+        return rows
+
+
+def _measure(cases: list[Any], timed: bool) -> dict[str, float]:
+    from benchmarks.inputs import relative_error
+    from benchmarks.timing import graph_microseconds
+
+    reference, figures = torch.cat([case.reference() for case in cases[:3]]), {}
+    for side in ("stock", "ours"):
+        calls = [getattr(case, side) for case in cases]
+        torch.cuda.synchronize()
+        figures[f"{side}_error"] = relative_error(
+            torch.cat([call() for call in calls[:3]]), reference
+        )
+        if timed:
+            total = graph_microseconds(lambda calls=calls: [call() for call in calls])
+            figures[f"{side}_us"] = total / len(calls)
+    return figures

@@ -1,0 +1,83 @@
+"""Moves a loaded model's layers to our kernels, and says what stays with stock code, and why."""
+
+import functools
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm._graft.kernels import report_in_use, report_stock
+from vllm.config import CompilationMode, get_current_vllm_config_or_none
+from vllm.platforms import current_platform
+
+from vllm_graft.adapters import gated_delta, linear, moe, norm
+from vllm_graft.kernels import library
+from vllm_graft.kernels.library import Unsupported, require
+
+_ADAPTERS = (moe, gated_delta, linear, norm)
+_MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
+
+
+def extend(stock: dict[str, Any]) -> None:
+    process_weights = stock["process_weights_after_loading"]
+
+    @functools.wraps(process_weights)
+    def process_weights_and_bind(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        process_weights(model, *args, **kwargs)
+        bind_model(model, get_current_vllm_config_or_none())
+
+    stock["process_weights_after_loading"] = process_weights_and_bind
+
+
+def bind_model(model: torch.nn.Module, config: Any) -> None:
+    try:
+        _check_machine()
+        check_config(config)
+    except Unsupported as reason:
+        report_stock("all kernels", str(reason))
+        return
+    for adapter in _ADAPTERS:
+        bound = 0
+        for name, layer in model.named_modules():
+            if adapter.covers(name, layer):
+                try:
+                    adapter.bind(layer, config)
+                    bound += 1
+                except Unsupported as reason:
+                    report_stock(adapter.KERNEL, str(reason))
+        if bound:
+            report_in_use(adapter.KERNEL, f"in {bound} layers, {adapter.BATCHES}")
+    _link_upcoming_weights(model)
+
+
+def _check_machine() -> None:
+    require(
+        current_platform.is_cuda() and torch.cuda.get_device_capability() == (9, 0),
+        "they need a Hopper GPU (H100 or H200)",
+    )
+    library.load()
+
+
+def check_config(config: Any) -> None:
+    require(config is not None, "the model was loaded outside a vLLM worker")
+    model_type = config.model_config.hf_text_config.model_type
+    require(model_type in _MODEL_TYPES, f"they are for Qwen3.5 and Qwen3.6, not {model_type}")
+    require(config.model_config.dtype == torch.bfloat16, "the activations are not BF16")
+    require(config.compilation_config.mode == CompilationMode.NONE, "torch.compile is on")
+    require(config.lora_config is None, "LoRA is on")
+    require(not envs.VLLM_BATCH_INVARIANT, "batch-invariant mode is on")
+    require(not config.parallel_config.use_ubatching, "micro-batching is on")
+    offload = config.offload_config
+    require(
+        not offload.uva.cpu_offload_gb and not offload.prefetch.offload_group_size,
+        "weights are offloaded",
+    )
+
+
+def _link_upcoming_weights(model: torch.nn.Module) -> None:
+    """Tells each MoE block which projection opens the next decoder layer."""
+    waiting = None
+    for name, layer in model.named_modules():
+        if moe.covers(name, layer):
+            waiting = layer.graft_kernel
+        elif waiting and name.endswith(linear.INPUT_PROJECTIONS):
+            waiting.next_projection, waiting = layer, None

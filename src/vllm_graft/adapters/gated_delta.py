@@ -1,0 +1,121 @@
+"""Our gated-delta kernel for batches that only decode, with drafts or without."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
+
+from vllm_graft.adapters import linear as linear_adapter
+from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
+from vllm_graft.kernels.gated_delta.layer import (
+    HEAD,
+    MAX_TOKENS_PER_REQUEST,
+    Cache,
+    GatedDeltaWeights,
+    Requests,
+)
+from vllm_graft.kernels.library import require
+from vllm_graft.kernels.linear.launcher import check_linear, linear
+
+KERNEL = "the gated-delta kernel"
+BATCHES = "for batches that only decode"
+
+
+def extend(stock: dict[str, Any]) -> None:
+    # The decoder layer calls forward_cuda directly, not forward.
+    offer_calls(stock["QwenGatedDeltaNetAttention"], "forward_cuda")
+
+
+def covers(name: str, layer: Any) -> bool:
+    return type(layer).__name__ == "QwenGatedDeltaNetAttention"
+
+
+def bind(layer: Any, config: Any) -> None:
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+    require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
+    require(not layer.use_replayssm, "ReplaySSM is on")
+    require(
+        config.compilation_config.cudagraph_mode != CUDAGraphMode.PIECEWISE,
+        "decode runs in piecewise CUDA graphs",
+    )
+    require(layer.head_k_dim == layer.head_v_dim == HEAD, f"the heads are not {HEAD} wide")
+    require(
+        not layer.gqa_interleaved_layout and not layer.disable_tp_for_ba_proj,
+        "the projections are interleaved or replicated",
+    )
+    require(
+        layer.beta_scale == 1 and layer.activation == layer.norm.activation == "silu",
+        "the gating is not Qwen3.5's",
+    )
+    require(
+        layer.num_spec < MAX_TOKENS_PER_REQUEST,
+        f"there are over {MAX_TOKENS_PER_REQUEST - 1} draft tokens",
+    )
+    require(
+        layer.get_state_dtype() == (torch.bfloat16, torch.float32),
+        "the cache is not BF16 conv state and FP32 recurrent state",
+    )
+    require(not is_conv_state_dim_first(), "the conv state is stored by channel")
+    ba = linear_adapter.matrix_of(layer.in_proj_ba)
+    check_linear(ba, rider=ba)
+    weights_of(layer)
+    layer.graft_kernel = _forward
+
+
+def weights_of(layer: Any) -> GatedDeltaWeights:
+    return GatedDeltaWeights(
+        conv=layer.conv1d.weight.squeeze(1),
+        a_log=layer.A_log,
+        dt_bias=layer.dt_bias,
+        norm=layer.norm.weight,
+        epsilon=layer.norm.eps,
+    )
+
+
+def _forward(
+    layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None
+) -> torch.Tensor | None:
+    requests = _decode_requests(layer)
+    if requests is None:
+        return None
+    ba_weights = linear_adapter.matrix_of(layer.in_proj_ba)
+    if linear_adapter.takes(layer.in_proj_qkvz, hidden_states):
+        qkvz, ba = linear(hidden_states, linear_adapter.matrix_of(layer.in_proj_qkvz), ba_weights)
+    else:
+        (ba,) = linear(hidden_states, ba_weights)
+        qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
+    normed = gated_delta_decode(
+        qkvz,
+        ba,
+        weights_of(layer),
+        Cache(*layer.kv_cache),
+        requests,
+        read_state_early=get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL,
+    )
+    return layer.out_proj(normed)[0]
+
+
+def _decode_requests(layer: Any) -> Requests | None:
+    context = get_forward_context()
+    # A piecewise graph is replayed for any mix of requests, whatever this batch holds.
+    if context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+        return None
+    by_layer = context.attn_metadata
+    batch = by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+    if batch is None or batch.num_prefills:
+        return None
+    if batch.spec_sequence_masks is None:
+        slots = batch.non_spec_state_indices_tensor[: batch.num_actual_tokens, None]
+        return Requests(slots) if batch.num_decodes else None
+    if batch.num_decodes:
+        return None
+    count = batch.num_spec_decodes
+    return Requests(
+        batch.spec_state_indices_tensor[:count],
+        batch.spec_query_start_loc[: count + 1],
+        batch.num_accepted_tokens[:count],
+    )

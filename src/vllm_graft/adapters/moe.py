@@ -1,0 +1,101 @@
+"""Our MoE kernels for small batches. They take all of MoERunner.forward but its all-reduce."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.adapters.linear import matrix_of
+from vllm_graft.kernels.library import is_token_rows, require
+from vllm_graft.kernels.matrix import Matrix
+from vllm_graft.kernels.moe.launcher import MAX_TOKENS, moe
+from vllm_graft.kernels.moe.weights import MoeWeights
+
+KERNEL = "the MoE kernel"
+BATCHES = f"for up to {MAX_TOKENS} tokens"
+
+# The stock back ends whose weights we can read in place, and whether each puts up before gate.
+_UP_BEFORE_GATE = {"TRITON": False, "DEEPGEMM": False, "FLASHINFER_CUTLASS": True}
+
+
+def extend(stock: dict[str, Any]) -> None:
+    offer_calls(stock["MoERunner"], "forward")
+
+
+def covers(name: str, layer: Any) -> bool:
+    return type(layer).__name__ == "MoERunner"
+
+
+def bind(runner: Any, config: Any) -> None:
+    parallel = runner.moe_config.moe_parallel_config
+    require(config.kernel_config.moe_backend == "auto", "a MoE back end was chosen")
+    require(not parallel.enable_eplb, "expert load balancing is on")
+    require(
+        parallel.dp_size == parallel.pcp_size == 1
+        and not parallel.is_sequence_parallel
+        and not runner._fused_output_is_reduced,
+        "tokens are exchanged between ranks",
+    )
+    require(
+        not config.aux_output_config.enable_return_routed_experts, "routed experts are returned"
+    )
+    router = runner.router
+    require(
+        type(router).__name__ == "FusedTopKRouter"
+        and router.scoring_func == "softmax"
+        and router.renormalize,
+        "routing is not a renormalised softmax top-k",
+    )
+    require(type(runner.routed_experts).__name__ == "RoutedExperts", "experts are substituted")
+    require(runner.shared_experts is not None, "the block has no shared expert of its own")
+    weights_of(runner)
+    runner.graft_kernel = _Block()
+
+
+def weights_of(runner: Any) -> MoeWeights:
+    """The block's weights, looked up at each use because vLLM may reload them."""
+    experts, shared = runner.routed_experts, runner.shared_experts._layer
+    method = experts.quant_method
+    if type(method).__name__ == "UnquantizedFusedMoEMethod":
+        backend, scales = method.unquantized_backend.name, (None, None)
+    else:
+        require(
+            type(method).__name__ == "Fp8MoEMethod" and method.block_quant,
+            "the weights are neither BF16 nor block FP8",
+        )
+        backend = method.fp8_backend.name
+        scales = (experts.w13_weight_scale_inv, experts.w2_weight_scale_inv)
+    require(backend in _UP_BEFORE_GATE, f"the {backend} back end has repacked the weights")
+    return MoeWeights(
+        router=matrix_of(runner.gate),
+        up=Matrix(experts.w13_weight, scales[0]),
+        down=Matrix(experts.w2_weight, scales[1]),
+        shared_gate=matrix_of(shared.expert_gate),
+        shared_up=matrix_of(shared.gate_up_proj),
+        shared_down=matrix_of(shared.down_proj),
+        top_k=runner.moe_config.experts_per_token,
+        expert_map=experts.expert_map,
+        up_before_gate=_UP_BEFORE_GATE[backend],
+    )
+
+
+@dataclass
+class _Block:
+    next_projection: Any = None
+
+    def __call__(
+        self, runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
+    ) -> torch.Tensor | None:
+        from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+
+        tokens = hidden_states.shape[0]
+        if tokens > MAX_TOKENS or not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
+            return None
+        partial = moe(
+            hidden_states,
+            weights_of(runner),
+            is_padding=get_moe_padding_mask(tokens),
+            upcoming=None if self.next_projection is None else self.next_projection.weight,
+        )
+        return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)

@@ -1,0 +1,32 @@
+"""Our norm kernel in front of each block, where it keeps the chain of overlapped launches going."""
+
+from typing import Any
+
+import torch
+
+from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.kernels.norm.launcher import add_norm, check_norm
+
+KERNEL = "the norm kernel"
+MAX_TOKENS = 128
+BATCHES = f"for up to {MAX_TOKENS} tokens"
+
+
+def covers(name: str, layer: Any) -> bool:
+    return type(layer).__name__ == "Qwen3_5RMSNorm" and name.endswith("_layernorm")
+
+
+def bind(layer: Any, config: Any) -> None:
+    check_norm(layer.weight)
+    offer_calls(type(layer), "forward")
+    layer.graft_kernel = _forward
+
+
+def _forward(
+    layer: Any, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    if residual is None or x.dim() != 2 or not 0 < len(x) <= MAX_TOKENS:
+        return None
+    if not (x.is_contiguous() and residual.is_contiguous()):
+        return None
+    return add_norm(x, residual, layer.weight, layer.variance_epsilon), residual

@@ -1,0 +1,84 @@
+"""Builds real vLLM layers without an engine."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from benchmarks import geometry
+from tests.kernels import emulator
+
+_SMALL = {
+    "hidden_size": 256,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+
+
+@contextlib.contextmanager
+def decoder_layer(folder, is_fp8):
+    from vllm.model_executor.model_loader.utils import configure_quant_config
+    from vllm.models.qwen3_5.nvidia import model
+
+    path = geometry.write_config(folder, is_fp8, layers=4) / "config.json"
+    described = json.loads(path.read_text())
+    described["text_config"] |= _SMALL
+    path.write_text(json.dumps(described))
+    config = EngineArgs(
+        str(folder),
+        skip_tokenizer_init=True,
+        language_model_only=True,
+        enforce_eager=True,
+        max_model_len=256,
+    ).create_engine_config()
+    if is_fp8:
+        configure_quant_config(config.quant_config, model.Qwen3_5MoeForConditionalGeneration)
+
+    emulator.load()
+    with set_current_vllm_config(config), _one_rank(folder):
+        with set_default_torch_dtype(torch.bfloat16), _hopper_back_ends():
+            layer = model.Qwen3_5DecoderLayer(
+                config, "linear_attention", "language_model.model.layers.0"
+            )
+        geometry.refill(layer)
+        yield SimpleNamespace(layer=layer, config=config)
+
+
+@contextlib.contextmanager
+def _one_rank(folder):
+    distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+    try:
+        distributed.initialize_model_parallel()
+        yield
+    finally:
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
+
+
+@contextlib.contextmanager
+def _hopper_back_ends():
+    """Stands in for the GPU where vLLM chooses its back ends. They are named, and never run."""
+    from vllm.model_executor.kernels.linear import CutlassFp8BlockScaledMMKernel as Cutlass
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as bf16
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+    from vllm.model_executor.layers.fused_moe.router import router_factory
+    from vllm.model_executor.layers.quantization import fp8
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: False))
+        bf16_choice = (bf16.UnquantizedMoeBackend.TRITON, None)
+        patch.setattr(bf16, "select_unquantized_moe_backend", lambda *_, **__: bf16_choice)
+        patch.setattr(fp8, "select_fp8_moe_backend", lambda **_: (Fp8MoeBackend.TRITON, None))
+        patch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: Cutlass.__new__(Cutlass))
+        patch.setattr(fp8, "expose_input_quant_key", lambda *_: None)
+        yield

@@ -1,0 +1,47 @@
+"""The proofs of the three overrides that attach our kernels. Each fails on stock vLLM."""
+
+import logging
+
+import pytest
+
+pytestmark = pytest.mark.vllm
+
+
+class Layer:
+    def graft_kernel(self, layer, x, *others):
+        return f"ours({x})"
+
+
+def test_moe_runner_offers_its_calls():
+    from vllm.model_executor.layers.fused_moe.layer import MoERunner
+
+    assert hasattr(MoERunner, "graft_kernel")
+    assert MoERunner.forward(Layer(), "x", "x") == "ours(x)"
+
+
+def test_gated_delta_layer_offers_its_calls():
+    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+
+    assert hasattr(QwenGatedDeltaNetAttention, "graft_kernel")
+    assert QwenGatedDeltaNetAttention.forward_cuda(Layer(), "x") == "ours(x)"
+
+
+def test_loading_a_model_says_why_stock_code_runs(monkeypatch, caplog):
+    import torch
+    from vllm.config import ModelConfig
+    from vllm.model_executor.model_loader.base_loader import process_weights_after_loading
+
+    def load():
+        config = ModelConfig.__new__(ModelConfig)
+        process_weights_after_loading(torch.nn.Module(), config, torch.device("cpu"))
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    monkeypatch.setenv("VLLM_GRAFT_KERNELS", "1")
+    with caplog.at_level(logging.INFO, "vllm"):
+        load()
+        load()
+    assert caplog.text.count("stock code runs for all kernels: ") == 1
+
+    monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
+    with pytest.raises(RuntimeError, match="require, but stock code would run"):
+        load()

@@ -1,0 +1,112 @@
+"""The adapters on vLLM's real layers, with the kernels emulated."""
+
+import operator
+
+import pytest
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture
+def bind(decoder, monkeypatch):
+    from vllm_graft.adapters import binding
+
+    monkeypatch.setattr(binding, "_check_machine", lambda: None)
+    monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
+
+    def bind_layer():
+        import torch
+
+        binding.bind_model(torch.nn.ModuleList([decoder.layer]), decoder.config)
+        return decoder.layer
+
+    return bind_layer
+
+
+def test_a_decoder_layer_matches_the_references(decoder, bind):
+    import torch
+    from vllm.config import CUDAGraphMode
+    from vllm.forward_context import set_forward_context
+
+    from benchmarks import inputs
+    from benchmarks.cases import decode_metadata
+    from tests.kernels.checks import assert_rows_close
+    from vllm_graft.adapters import gated_delta
+
+    layer, cpu = bind(), torch.device("cpu")
+    attention = layer.linear_attn
+    cache = inputs.gated_delta_cache(gated_delta.weights_of(attention), 3)
+    attention.kv_cache = (cache.conv, cache.state)
+    x, residual = inputs.activations(cpu, 2, 3, 256)
+    slots = torch.tensor([2, 1, 0], dtype=torch.int32)
+    expected = reference_layer(layer, x, residual, cache, slots)
+
+    metadata = {attention.prefix: decode_metadata(slots)}
+    with set_forward_context(metadata, decoder.config, is_padding=slots == 0):
+        out, _ = layer(x, residual, positions=None)
+    assert_rows_close(out[:2], expected[:2], roundings=8)  # One after each of its kernels.
+    assert not out[2].any()
+
+    piecewise = CUDAGraphMode.PIECEWISE
+    with set_forward_context(metadata, decoder.config, cudagraph_runtime_mode=piecewise):
+        assert attention.graft_kernel(attention, x) is None
+    metadata[attention.prefix].num_prefills = 1
+    with set_forward_context(metadata, decoder.config):
+        assert attention.graft_kernel(attention, x) is None
+
+
+def reference_layer(layer, x, residual, cache, slots):
+    from vllm_graft.adapters import gated_delta, moe
+    from vllm_graft.adapters.linear import matrix_of
+    from vllm_graft.kernels.gated_delta.layer import Cache, Requests
+    from vllm_graft.kernels.gated_delta.reference import gated_delta_reference
+    from vllm_graft.kernels.linear.reference import linear_reference
+    from vllm_graft.kernels.moe.reference import moe_reference
+    from vllm_graft.kernels.norm.reference import add_norm_reference
+
+    attention = layer.linear_attn
+    x, residual = add_norm_reference(x, residual, layer.input_layernorm.weight, 1e-6)
+    x = gated_delta_reference(
+        linear_reference(x, matrix_of(attention.in_proj_qkvz)),
+        linear_reference(x, matrix_of(attention.in_proj_ba)),
+        gated_delta.weights_of(attention),
+        Cache(cache.conv.clone(), cache.state.clone()),
+        Requests(slots[:, None]),
+    )
+    x = linear_reference(x, matrix_of(attention.out_proj))
+    x, _ = add_norm_reference(x, residual, layer.post_attention_layernorm.weight, 1e-6)
+    return moe_reference(x, moe.weights_of(layer.mlp.experts))
+
+
+def test_large_batches_go_to_stock_code(bind):
+    import torch
+
+    layer = bind()
+    x = torch.zeros(129, 256, dtype=torch.bfloat16)
+    runner, projection = layer.mlp.experts, layer.linear_attn.in_proj_qkvz
+    assert runner.graft_kernel(runner, x, x) is None
+    assert projection.quant_method.graft_kernel(projection.quant_method, projection, x) is None
+    assert layer.input_layernorm.graft_kernel(layer.input_layernorm, x, x) is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "reason"),
+    [
+        ("config.lora_config", object(), "all kernels: LoRA is on"),
+        ("config.compilation_config.mode", 3, "all kernels: torch.compile is on"),
+        ("config.offload_config.uva.cpu_offload_gb", 4, "all kernels: weights are offloaded"),
+        ("config.model_config.hf_text_config.model_type", "llama", "not llama"),
+        ("config.kernel_config.moe_backend", "triton", "MoE kernel: a MoE back end was chosen"),
+        ("config.kernel_config.linear_backend", "cutlass", "a linear back end was chosen"),
+        ("layer.mlp.experts.moe_config.moe_parallel_config.enable_eplb", True, "load balancing"),
+        ("layer.mlp.experts.moe_config.moe_parallel_config.dp_size", 2, "exchanged between ranks"),
+        ("layer.mlp.experts.router.renormalize", False, "not a renormalised softmax"),
+        ("layer.linear_attn.cache_config.mamba_ssm_cache_dtype", "float16", "FP32 recurrent state"),
+        ("layer.linear_attn.head_k_dim", 64, "gated-delta kernel: the heads are not 128 wide"),
+    ],
+)
+def test_what_is_unsupported_is_named(decoder, bind, monkeypatch, setting, value, reason):
+    owner, _, name = setting.rpartition(".")
+    monkeypatch.setattr(operator.attrgetter(owner)(decoder), name, value)
+    with pytest.raises(RuntimeError, match=reason):
+        bind()

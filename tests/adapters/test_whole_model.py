@@ -1,0 +1,28 @@
+"""A four-layer model of real width on the GPU, in CUDA graphs, with padded rows."""
+
+import pytest
+
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
+
+
+@pytest.fixture(scope="module", params=["fp8", "bf16"])
+def accuracy(request):
+    from vllm.utils.flashinfer import has_flashinfer
+
+    from benchmarks.accuracy import measure_accuracy
+
+    if request.param == "bf16" and has_flashinfer():
+        pytest.skip("FlashInfer repacks BF16 experts, so they stay with stock code")
+    return measure_accuracy(request.param == "fp8")
+
+
+def test_log_probabilities_are_as_close_to_transformers_as_stocks(accuracy):
+    assert accuracy["logprob_error"]["ours"] <= accuracy["logprob_error"]["stock"]
+
+
+def test_no_kernel_is_less_accurate_than_stock(accuracy):
+    # Where both sides only round an exact result, a few ties may fall either way.
+    assert accuracy["kernels"]
+    assert not [
+        row for row in accuracy["kernels"] if not row["ours_error"] <= 1.001 * row["stock_error"]
+    ]
