@@ -3,11 +3,16 @@ ARG VLLM_VERSION=0.35.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 
 FROM ${BASE_IMAGE} AS patched
+# Copied, not mounted: podman 4's layer cache does not notice a change in a mounted folder.
+COPY pyproject.toml setup.py LICENSE graft.lock /opt/vllm-graft/
+COPY scripts/patch_ops.sh /opt/vllm-graft/scripts/
+COPY src /opt/vllm-graft/src
+COPY vendor_overrides /opt/vllm-graft/vendor_overrides
+COPY patches /opt/vllm-graft/patches
 ARG TARGET=h100
 # Optional packages that the base lacks, separated by commas.
 ARG ABSENT=""
-RUN --mount=type=bind,target=/tmp/vllm-graft \
-    /tmp/vllm-graft/scripts/patch_ops.sh --target "${TARGET}" --absent "${ABSENT}"
+RUN /opt/vllm-graft/scripts/patch_ops.sh --target "${TARGET}" --absent "${ABSENT}"
 
 # A Dockerfile cannot compute a label, so these are passed in, and checked against the install.
 ARG VLLM_VERSION
@@ -36,12 +41,12 @@ FROM patched AS test
 RUN command -v make || { \
       apt-get update && apt-get install --yes --no-install-recommends make \
       && rm -rf /var/lib/apt/lists/*; }
-# The secret is for an index behind a private certificate authority.
-RUN --mount=type=bind,source=scripts/requirements/test.txt,target=/tmp/test.txt \
-    --mount=type=secret,id=ca \
-    if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
-    && python3 -m pip install --no-cache-dir --requirement /tmp/test.txt
 WORKDIR /opt/vllm-graft
+COPY scripts/requirements/test.txt scripts/requirements/
+# The secret is for an index behind a private certificate authority.
+RUN --mount=type=secret,id=ca \
+    if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
+    && python3 -m pip install --no-cache-dir --requirement scripts/requirements/test.txt
 COPY . .
 ENV GRAFT_ENVIRONMENT=installed HF_HUB_OFFLINE=1
 ENTRYPOINT []

@@ -5,19 +5,18 @@ ARG OS_IMAGE
 FROM ${OS_IMAGE}
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        ca-certificates g++ libnuma1 python3 python3-dev python3-pip \
+        ca-certificates g++ libnuma1 python3 python3-dev python3-pip python3-venv \
     && rm -rf /var/lib/apt/lists/* /usr/lib/python3*/EXTERNALLY-MANAGED
 
 ARG VLLM_VERSION
-RUN --mount=type=bind,source=requirements,target=/tmp/requirements \
-    --mount=type=secret,id=ca \
+COPY requirements /tmp/requirements
+RUN --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca SSL_CERT_FILE=/run/secrets/ca; fi \
     && python3 -m pip install --no-cache-dir --constraint /tmp/requirements/bootstrap.txt uv \
-    && uv pip install --system --no-cache "vllm==${VLLM_VERSION}" \
+    && uv pip install --system --no-cache --compile-bytecode "vllm==${VLLM_VERSION}" \
         --constraint "/tmp/requirements/vllm-${VLLM_VERSION}.txt"
 
-RUN --mount=type=bind,source=extension,target=/tmp/extension \
-    cp -R /tmp/extension/. "$(python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+COPY extension /usr/local/lib/python3.11/dist-packages
 
 WORKDIR /vllm-workspace
 ENTRYPOINT ["vllm", "serve"]
