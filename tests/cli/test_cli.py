@@ -118,6 +118,7 @@ def test_a_kit_that_cannot_be_read_is_an_error_and_not_a_traceback(bench, graft)
         "apply --kit .",
         "revert --python ./missing",
         "pin",
+        "prove --timeout 0",
     ],
 )
 def test_bad_usage_exits_with_2(tmp_path, monkeypatch, arguments):
@@ -156,7 +157,7 @@ def test_the_commands_need_only_the_standard_library(bench, tmp_path):
         assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("package", ["cli", "install", "kit", "runtime"])
+@pytest.mark.parametrize("package", ["authoring", "cli", "install", "kit", "runtime"])
 def test_the_source_is_python_3_10(package):
     sources = list((PACKAGE_DIR / package).glob("*.py"))
     assert sources

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from vllm_graft import install as engine
+from vllm_graft.cli.common import chosen_install, chosen_kit, count, heading, summary
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
-from vllm_graft.errors import Problem, UsageError
-from vllm_graft.kit import Kit, default_kit, read_kit
+from vllm_graft.kit import read_kit
 from vllm_graft.kit.lock import LOCK_FILE
 
 Command = Callable[[Namespace, Output], int]
@@ -33,8 +32,8 @@ _VERDICTS = {
 
 def apply(args: Namespace, output: Output) -> int:
     """bring the install to exactly stock + this kit, or change nothing"""
-    kit, install = _kit(args), _install(args, output)
-    _heading(output, install, kit)
+    kit, install = chosen_kit(args), chosen_install(args, output)
+    heading(output, install, kit)
     outcome = engine.apply(install, kit, output.warn, dry_run=args.dry_run, force=args.force)
     plan = outcome.plan
     assert plan is not None
@@ -45,9 +44,9 @@ def apply(args: Namespace, output: Output) -> int:
     verb = (
         "Already applied:" if not outcome.changed else "Would apply" if args.dry_run else "Applied"
     )
-    output.line(f"{verb} {_count(len(plan.changes), 'change')}, kit {plan.digest}", BOLD)
+    output.line(f"{verb} {count(len(plan.changes), 'change')}, kit {plan.digest}", BOLD)
     output.data(
-        _summary(install, kit, ok=True)
+        summary(install, kit, ok=True)
         | {
             "digest": plan.digest,
             "dry_run": args.dry_run,
@@ -61,21 +60,21 @@ def apply(args: Namespace, output: Output) -> int:
 
 def revert(args: Namespace, output: Output) -> int:
     """restore the stock tree byte for byte"""
-    install = _install(args, output)
-    _heading(output, install, None)
+    install = chosen_install(args, output)
+    heading(output, install, None)
     outcome = engine.revert(install, output.warn, force=args.force)
     for change in outcome.removed:
         output.row("removed", RED, change.name)
     output.line("Restored the stock tree" if outcome.changed else "Already stock", BOLD)
     removed = [change.name for change in outcome.removed]
-    output.data(_summary(install, None, ok=True) | {"changed": outcome.changed, "removed": removed})
+    output.data(summary(install, None, ok=True) | {"changed": outcome.changed, "removed": removed})
     return 0
 
 
 def status(args: Namespace, output: Output) -> int:
     """compare the install with the kit; exit 0 only if they match"""
-    kit, install = _kit(args), _install(args, output)
-    _heading(output, install, kit)
+    kit, install = chosen_kit(args), chosen_install(args, output)
+    heading(output, install, kit)
     found = engine.status(install, kit, output.warn)
     for change in found.changes:
         style = GREEN if change.state == "applied" else YELLOW
@@ -85,7 +84,7 @@ def status(args: Namespace, output: Output) -> int:
             output.row(file.state, RED, file.path)
     verdict, hint = _VERDICTS[found.state]
     output.line(f"{verdict}: {found.digest}" if found.digest else verdict, BOLD)
-    output.data(_summary(install, kit, ok=hint is None) | asdict(found))
+    output.data(summary(install, kit, ok=hint is None) | asdict(found))
     if hint and not args.json:
         output.hint(hint)
     return 1 if hint else 0
@@ -94,43 +93,13 @@ def status(args: Namespace, output: Output) -> int:
 def pin(args: Namespace, output: Output) -> int:
     """record in graft.lock the stock file that each override replaces"""
     # No fallback to the shipped kit: this command writes to the one that it is given.
-    kit, install = read_kit((args.kit or Path.cwd()).resolve()), _install(args, output)
-    _heading(output, install, kit)
+    kit, install = read_kit((args.kit or Path.cwd()).resolve()), chosen_install(args, output)
+    heading(output, install, kit)
     pins = engine.pin(install, kit, output.warn)
     for pinned in pins:
         output.row(pinned.state, DIM if pinned.state == "unchanged" else GREEN, pinned.path)
     changed = any(pinned.state != "unchanged" for pinned in pins)
     output.line(f"Wrote {LOCK_FILE}" if changed else "Nothing to pin", BOLD)
     fields = {"changed": changed, "pins": [asdict(pinned) for pinned in pins]}
-    output.data(_summary(install, kit, ok=True) | fields)
+    output.data(summary(install, kit, ok=True) | fields)
     return 0
-
-
-def _kit(args: Namespace) -> Kit:
-    return read_kit((args.kit or default_kit()).resolve())
-
-
-def _install(args: Namespace, output: Output) -> engine.Install:
-    if args.site and args.python:
-        raise UsageError(Problem("--python and --site both name the install", "pass one of them"))
-    if args.site:
-        return engine.install_at(args.site)
-    install = engine.find_install(args.python or sys.executable)
-    for folder in install.other_copies:
-        output.warn(f"{folder} holds another vllm package, which graft leaves alone")
-    return install
-
-
-def _heading(output: Output, install: engine.Install, kit: Kit | None) -> None:
-    output.line(f"vLLM {install.version} in {install.site}", DIM)
-    if kit:
-        output.line(f"Kit in {kit.root}", DIM)
-
-
-def _summary(install: engine.Install, kit: Kit | None, *, ok: bool) -> dict[str, object]:
-    fields = {"site": str(install.site), "version": install.version, "release": install.release}
-    return {"ok": ok, **fields, **({"kit": str(kit.root)} if kit else {})}
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + "s" * (number != 1)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from pathlib import Path
 
 from vllm_graft.cli import commands
+from vllm_graft.cli.prove import prove
 
 _EPILOG = "Exit status: 0 done, 1 the kit does not fit or the check failed, 2 bad usage."
 
@@ -50,6 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
     apply, revert = add(commands.apply), add(commands.revert)
     add(commands.status)
     add(commands.pin)
+    _add_prove_options(add(prove))
     apply.add_argument(
         "-n", "--dry-run", action="store_true", default=False, help="check the kit, write nothing"
     )
@@ -58,6 +61,32 @@ def build_parser() -> argparse.ArgumentParser:
             "--force", action="store_true", default=False, help="discard edits to managed files"
         )
     return parser
+
+
+def _add_prove_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "changes", nargs="*", metavar="CHANGE", default=[], help="its path or name (default: all)"
+    )
+    command.add_argument(
+        "--isolate", action="store_true", default=False, help="give each proof its own process"
+    )
+    command.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=900,
+        help="give up on a test after this long (default: 900)",
+    )
+    command.add_argument(
+        "-v", "--verbose", action="store_true", default=False, help="show pytest's output"
+    )
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def _add_common_options(parser: argparse.ArgumentParser) -> None:

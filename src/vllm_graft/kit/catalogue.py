@@ -46,7 +46,7 @@ def _entry(kit: Kit, change: Change) -> Iterator[str]:
         change.form.capitalize(): f"[`{change.name}`](../{change.name})",
         "Releases": ", ".join(releases) if known else "all",
         "Upstream": re.sub(r"https://\S*[\w/]", r"<\g<0>>", header.upstream),
-        "Proof": header.proof and f"`{header.proof}`",
+        "Proof": ", ".join(f"`{proof}`" for proof in header.proofs),
     }
     yield "\n".join(f"- {label}: {fact}" for label, fact in facts.items() if fact)
 

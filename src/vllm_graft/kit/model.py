@@ -25,6 +25,11 @@ class Header:
     def summary(self) -> str:
         return self.description.partition("\n")[0]
 
+    @property
+    def proofs(self) -> tuple[str, ...]:
+        """The pytest node ids in the Proof field, one a line."""
+        return tuple(filter(None, (line.strip() for line in self.proof.splitlines())))
+
 
 @dataclass(frozen=True)
 class Change:

@@ -1,0 +1,146 @@
+"""The pytest side of `graft prove`: picks each proof's tests, and reports how each one ends.
+
+It is copied beside the scratch vLLM, whose interpreter may not have vllm_graft.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import traceback
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_SITE = Path(__file__).resolve().parent
+_MISTAKES = (ImportError, NameError, SyntaxError)
+_TRACE_LINES = 40
+
+
+def pytest_addoption(parser: Any) -> None:
+    parser.addoption("--graft-request")
+
+
+def pytest_configure(config: Any) -> None:
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    request = json.loads(Path(config.getoption("--graft-request")).read_text())
+    config.pluginmanager.register(_Reporter(request["proofs"], Path(request["events"])))
+
+
+class _Reporter:
+    def __init__(self, proofs: list[str], events: Path) -> None:
+        self._proofs, self._events = proofs, events
+        self._kit, self._graft = Path.cwd(), os.getppid()
+        self._tests: dict[str, list[str]] = {}
+        self._uncollected: list[Any] = []
+
+    def _emit(self, event: str, **fields: object) -> None:
+        with self._events.open("a") as events:
+            events.write(json.dumps({"event": event, **fields}) + "\n")
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self._uncollected.append(report)
+
+    def pytest_collection_modifyitems(self, config: Any, items: list[Any]) -> None:
+        spec = importlib.util.find_spec("vllm")
+        if not (spec and spec.origin and _is_vllm(spec.origin)):
+            self._emit("foreign", origin=spec and spec.origin)
+            pytest.exit("another vLLM is ahead on the path")
+        for proof in self._proofs:
+            path, _, name = proof.partition("::")
+            place = (self._kit / path).resolve()
+            for item in items:
+                if item.path.resolve().is_relative_to(place) and _is_named(item.nodeid, name):
+                    self._tests.setdefault(item.nodeid, []).append(proof)
+            for report in self._uncollected:
+                failed = (config.rootpath / report.nodeid.partition("::")[0]).resolve()
+                if place.is_relative_to(failed) or failed.is_relative_to(place):
+                    self._emit("uncollected", proof=proof, **_uncollected(report))
+        items[:] = [item for item in items if item.nodeid in self._tests]
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        tests = {item.nodeid: self._tests[item.nodeid] for item in session.items}
+        self._emit("collected", tests=tests)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if os.getppid() != self._graft:
+            pytest.exit("graft has gone")
+        self._emit("start", test=nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._emit("finish", test=nodeid)
+
+    def pytest_runtest_setup(self, item: Any) -> None:
+        if item.get_closest_marker("gpu") and not _has_gpu():
+            pytest.skip("needs a GPU")
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if call.when == "call" or not report.passed:
+            self._emit("result", test=item.nodeid, **_ending(report, call))
+
+
+def _is_named(nodeid: str, name: str) -> bool:
+    """Whether `name` is this test, its class or its parametrised function. No name is any."""
+    own = nodeid.partition("::")[2]
+    return not name or own == name or own.startswith((f"{name}::", f"{name}["))
+
+
+def _is_vllm(filename: str) -> bool:
+    return Path(filename).parent.resolve().is_relative_to(_SITE / "vllm")
+
+
+def _has_gpu() -> bool:
+    if importlib.util.find_spec("torch") is None:
+        return False
+    import torch
+
+    return bool(torch.cuda.device_count())  # Unlike is_available, this leaves forking possible.
+
+
+def _uncollected(report: Any) -> dict[str, str]:
+    if report.skipped:
+        return {"outcome": "skipped", "reason": _skip_reason(report)}
+    last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
+    return {"outcome": "error", "reason": last_line, "trace": _trace(report)}
+
+
+def _ending(report: Any, call: Any) -> dict[str, str]:
+    if report.passed:
+        return {"outcome": "passed"}
+    if report.skipped:
+        return {"outcome": "skipped", "reason": _skip_reason(report)}
+    if call.excinfo is None:
+        return {"outcome": "error", "reason": report.longreprtext}
+    error = call.excinfo.value
+    reason = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0].removesuffix(": ")
+    if call.when != "call":
+        return {"outcome": "error", "reason": f"in {call.when}: {reason}", "trace": _trace(report)}
+    outcome = "failed" if _shows_a_fault(error) else "error"
+    return {"outcome": outcome, "reason": reason, "trace": _trace(report)}
+
+
+def _shows_a_fault(error: BaseException) -> bool:
+    """Whether an assertion failed or vLLM's code raised, and not for want of a name or a module."""
+    if isinstance(error, AssertionError | pytest.fail.Exception):
+        return True
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    within = [code.co_name for code in codes if _is_vllm(code.co_filename)]
+    # vLLM's lazy modules raise a misspelt name's AttributeError themselves.
+    only_looked_up = set(within) <= {"__getattr__"}
+    return not (isinstance(error, _MISTAKES) or only_looked_up or "<module>" in within[:1])
+
+
+def _skip_reason(report: Any) -> str:
+    if hasattr(report, "wasxfail"):
+        return "it is marked xfail"
+    return str(report.longrepr[2]).removeprefix("Skipped: ")
+
+
+def _trace(report: Any) -> str:
+    return "\n".join(report.longreprtext.splitlines()[-_TRACE_LINES:])

@@ -1,0 +1,67 @@
+"""The `prove` command and its table."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
+
+from vllm_graft.authoring import prove as proving
+from vllm_graft.authoring.runner import Runner
+from vllm_graft.cli.common import chosen_install, chosen_kit, heading, summary
+from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
+
+_STYLES = {"proven": GREEN, "not run": YELLOW, "no proof": DIM}
+_HINTS = {
+    "retire": "remove a change that stock no longer needs, or make its proof show the fault",
+    "invalid": "on stock, a proof must reach an assertion that fails, or make vLLM's code raise",
+    "failing": "`graft prove --verbose` shows all that pytest prints",
+}
+
+
+def prove(args: Namespace, output: Output) -> int:
+    """run each change's proof on stock vLLM (must fail) and with the kit (must pass)"""
+    kit, install = chosen_kit(args), chosen_install(args, output)
+    heading(output, install, kit)
+    python = args.python or sys.executable
+    runner = Runner(
+        python=os.path.abspath(python) if os.sep in python else python,  # pytest runs in the kit.
+        kit=kit.root,
+        timeout=args.timeout,
+        search_path=(install.site,) if args.site else (),
+        isolate=args.isolate,
+        verbose=args.verbose,
+    )
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        findings = proving.prove(
+            install, kit, args.changes, runner, output.warn, lambda text: output.line(text, DIM)
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    output.row("verdict", BOLD, f"{'stock':<9}{'patched':<9}change")
+    for finding in findings:
+        _print_finding(output, finding)
+    counts = Counter(finding.verdict for finding in findings)
+    totals = ", ".join(f"{number} {verdict}" for verdict, number in counts.items())
+    output.line(totals or "The kit has no changes for this release", BOLD)
+    ok = all(verdict in proving.ACCEPTED for verdict in counts)
+    output.data(summary(install, kit, ok=ok) | {"proofs": [asdict(f) for f in findings]})
+    for verdict in counts:
+        if verdict in _HINTS and not args.json:
+            output.hint(_HINTS[verdict])
+    return 0 if ok else 1
+
+
+def _print_finding(output: Output, finding: proving.Finding) -> None:
+    results = (finding.stock, finding.patched)
+    outcomes = "".join(f"{result.outcome if result else '-':<9}" for result in results)
+    notes = [f"{finding.proof}: {finding.reason}"] if finding.reason else []
+    culprit = {"invalid": finding.stock, "failing": finding.patched}.get(finding.verdict)
+    if culprit:
+        notes += [f"| {line}" for line in culprit.trace.splitlines()]
+    output.row(finding.verdict, _STYLES.get(finding.verdict, RED), outcomes + finding.change, notes)
