@@ -190,6 +190,11 @@ inline uint4 load_weights(const void* address) {
   return *static_cast<const uint4*>(address);
 }
 
+template <class T>
+T load_from_l2(const T* address) {
+  return *address;
+}
+
 inline void prefetch_to_l2(const void* address, int bytes) {
   check_aligned(reinterpret_cast<uintptr_t>(address) | bytes);
 }

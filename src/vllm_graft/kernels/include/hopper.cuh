@@ -44,6 +44,12 @@ GRAFT_DEVICE uint4 load_weights(const void* address) {
   return v;
 }
 
+// Bypasses L1, which may hold an older value until wait_for_earlier_kernels().
+template <class T>
+GRAFT_DEVICE T load_from_l2(const T* address) {
+  return __ldcg(address);
+}
+
 // The address and the size are multiples of 16.
 GRAFT_DEVICE void prefetch_to_l2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));

@@ -19,13 +19,14 @@ GRAFT_KERNEL(kMaxTileThreads, 1) graft_moe_down_kernel(const MoeParams p) {
   };
 #pragma unroll 1
   for (int pair = threadIdx.x; pair < p.tokens * choices; pair += blockDim.x) {
-    pair_weights[pair] = p.pair_weights[pair];
+    pair_weights[pair] = load_from_l2(p.pair_weights + pair);
   }
 
   const int items_at_once = warp_count() / p.down_splits;
   for (int index = warp_id() / p.down_splits; index < p.max_items; index += items_at_once) {
     const Item& item = p.items[index];
-    const int expert = item.expert, count = item.count;
+    const int expert = load_from_l2(&item.expert), count = load_from_l2(&item.count);
+    const int listed = load_from_l2(item.pairs + lane_row());
     if (count == 0) break;
     const Matrix matrix = p.down.matrix(expert);
     const int row = Experts::first_row(expert, p.hidden) + first_row;
@@ -35,7 +36,7 @@ GRAFT_KERNEL(kMaxTileThreads, 1) graft_moe_down_kernel(const MoeParams p) {
     if (step < depth && start == 0 && lane_id() == 0) {
       prefetch_to_l2(matrix.values + int64_t{row} * row_bytes, kTileRows * row_bytes);
     }
-    const int pair = item.pairs[min(lane_row(), count - 1)];
+    const int pair = __shfl_sync(kAllLanes, listed, min(lane_row(), count - 1) * 4);
     const bf16* const inputs[1] = {p.activations + pair * p.width};
     wait_for_earlier_kernels();
 
