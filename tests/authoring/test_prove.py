@@ -96,7 +96,7 @@ def users_kit(root, *proofs: str) -> Bench:
         {
             "patches/fix.patch": f"Proof: {ids}\n\n{FIX}",
             "patches/guard.patch": GUARD,
-            "pytest.ini": "[pytest]\naddopts = -x --strict-markers\n",
+            "pytest.ini": "[pytest]\naddopts = -x --strict-markers -m 'not gpu' -k 'not child'\n",
             "test_kit.py": PROOFS,
             "test_broken.py": "import nowhere\n",
             "torch.py": "class cuda:\n    device_count = int\n",  # No GPU, on any machine.

@@ -19,7 +19,10 @@ from vllm_graft.authoring.results import Result, Session
 from vllm_graft.errors import refusal
 
 _PLUGIN = "graft_proof_plugin"
-_OPTIONS = ("-p", _PLUGIN, "-pno:cacheprovider", "--continue-on-collection-errors", "--maxfail=0")
+_OPTIONS = (
+    *("-p", _PLUGIN, "-p", "no:cacheprovider", "--continue-on-collection-errors"),
+    *("--maxfail=0", "-m", "", "-k", ""),  # Every proof runs, whatever the kit's addopts leave out.
+)
 _GRACE_SECONDS = 45
 _LOG_LINES = 40
 
