@@ -11,9 +11,12 @@ source "$(dirname "$0")/common.sh"
 pins=("$requirements/vllm-$release.txt" "$requirements/test.txt")
 [[ -e ${pins[0]} ]] || die "vLLM $release has no list of pins: ${pins[0]} does not exist"
 
+pythons='>=3.11,<3.15' serves_on_cpu=true
+if [[ $release == 0.10.* ]]; then pythons='>=3.11,<3.14' serves_on_cpu=false; fi
+
 install_vllm() {
   say "installing vLLM $release into $1"
-  "$bootstrap/uv" venv --quiet --no-project --python '>=3.11,<3.15' "$1"
+  "$bootstrap/uv" venv --quiet --no-project --python "$pythons" "$1"
   "$bootstrap/uv" pip install --quiet --python "$1" "vllm==$release" \
     --constraint "${pins[0]}" --requirement "${pins[1]}"
 }
@@ -45,9 +48,13 @@ unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 device=$(python3 "$repo/scripts/harness/host.py")
 if [[ $device == cpu ]]; then
-  extension=$("$repo/scripts/cpu/build_extension.sh")
   site=$(python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-  cp -R --remove-destination "$extension/." "$site"
+  cp --remove-destination "$repo/scripts/harness/cpu_platform.py" "$site/vllm_cpu_platform.py"
+  echo 'import vllm_cpu_platform' >"$site/vllm_cpu_platform.pth"
+  if $serves_on_cpu; then
+    extension=$("$repo/scripts/cpu/build_extension.sh")
+    cp -R --remove-destination "$extension/." "$site"
+  fi
 fi
 
 if [[ $1 == --no-stage ]]; then

@@ -1,5 +1,6 @@
 """Gives each marker its skip, and sets vLLM's environment before any test imports it."""
 
+import importlib.metadata
 import importlib.util
 import os
 
@@ -8,6 +9,12 @@ import pytest
 from scripts.harness import host
 
 host.configure_environment()
+
+RELEASE = importlib.util.find_spec("vllm") and importlib.metadata.version("vllm").partition("+")[0]
+OLDER_RELEASE = RELEASE in ("0.22.1", "0.10.1.1")
+
+# The adapters exist for the default release alone, and the rest does not depend on the release.
+collect_ignore = ["adapters", "cli", "kernels", "kit", "stage"] if OLDER_RELEASE else []
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -22,3 +29,6 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         for marker, reason in unmet.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+        for marker in item.iter_markers("vllm"):
+            if marker.args and RELEASE not in marker.args:
+                item.add_marker(pytest.mark.skip(reason=f"for vLLM {', '.join(marker.args)}"))

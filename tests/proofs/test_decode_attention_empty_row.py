@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.vllm
+pytestmark = pytest.mark.vllm("0.35.0")
 
 HEADS, HEAD_SIZE, KEYS, SPLITS = 4, 32, 8, 2
 

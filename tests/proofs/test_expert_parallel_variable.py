@@ -12,6 +12,7 @@ from tests.proofs.model_configs import write_config
 pytestmark = pytest.mark.vllm
 
 VARIABLE = "VLLM_ENABLE_EXPERT_PARALLEL"
+NEWEST = pytest.mark.vllm("0.35.0")
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +35,8 @@ def args_class(request):
 def served_with(model: str, *arguments: str) -> bool:
     """What `vllm serve` makes of a command line, through its own parser and subcommand."""
     from vllm import AsyncEngineArgs
+    from vllm.engine.arg_utils import FlexibleArgumentParser
     from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser()
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
@@ -56,9 +57,9 @@ def test_variable_turns_expert_parallelism_on(model):
         ("1", None, None, True),
         ("", None, None, False),
         ("1", None, "--no-enable-expert-parallel", False),
-        ("1", None, "--disable-expert-parallel", False),
-        ("1", "disable-expert-parallel: true", None, False),
-        ("0", None, "-ep", True),
+        pytest.param("1", None, "--disable-expert-parallel", False, marks=NEWEST),
+        pytest.param("1", "disable-expert-parallel: true", None, False, marks=NEWEST),
+        ("0", None, "--enable-expert-parallel", True),
         ("1", "port: 8001", None, True),
         ("1", "enable-expert-parallel: false", None, False),
         ("1", "enable_expert_parallel: false", None, False),
@@ -120,14 +121,18 @@ def test_another_value_is_an_error_even_beside_a_keyword(monkeypatch, args_class
         args_class(model, enable_expert_parallel=True)
 
 
+@pytest.mark.vllm("0.22.1", "0.35.0")
 def test_vllm_knows_the_variable(monkeypatch, args_class):
+    from vllm import envs
     from vllm.platforms import current_platform
 
+    # 0.35.0 moved it to the platform.
+    validate_environ = vars(envs).get("validate_environ") or current_platform.validate_environ
     monkeypatch.setattr("os.environ", {VARIABLE: "1"})
-    current_platform.validate_environ(hard_fail=True)
+    validate_environ(hard_fail=True)
     monkeypatch.setattr("os.environ", {f"{VARIABLE}_TYPO": "1"})
     with pytest.raises(ValueError, match="Unknown vLLM environment variable"):
-        current_platform.validate_environ(hard_fail=True)
+        validate_environ(hard_fail=True)
 
 
 def test_a_dense_model_is_refused_as_with_the_flag(args_class, tmp_path):

@@ -9,13 +9,16 @@ sys.modules["vllm_graft"] = None  # Makes any import of it fail.
 
 def main(model: str) -> None:
     import vllm
-    from vllm.compilation.caching import compute_env_and_config_hashes
 
     def configure():
         return vllm.EngineArgs(model=model, skip_tokenizer_init=True).create_engine_config()
 
     def cache_key() -> list[str]:
-        return list(compute_env_and_config_hashes(config)[:2])
+        if vllm.__version__.startswith("0.10."):
+            return [vllm.envs.compute_hash(), config.compute_hash()]
+        from vllm.compilation.caching import aot_compile_hash_factors
+
+        return aot_compile_hash_factors(config)[:2]
 
     configure()
     config = configure()

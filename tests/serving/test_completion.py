@@ -10,7 +10,7 @@ from scripts.harness import host
 from scripts.harness.server import SMALL_SERVER, ServerError, serve
 from vllm_graft.kit import kit_digest, shipped_kit
 
-pytestmark = pytest.mark.vllm
+pytestmark = pytest.mark.vllm("0.22.1", "0.35.0")
 
 PROMPT = list(range(40, 200, 7))
 

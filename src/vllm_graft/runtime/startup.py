@@ -1,6 +1,7 @@
 """What a patched `vllm/__init__.py` runs first, in every process that imports vLLM."""
 
 import functools
+import hashlib
 import logging
 from types import ModuleType
 from typing import Any
@@ -24,6 +25,14 @@ def _register_variables(envs: ModuleType) -> None:
     # registered for that alone: its getter ignores the environment.
     envs.environment_variables["VLLM_GRAFT_DIGEST"] = lambda: installed_kit().digest
     envs.environment_variables["VLLM_GRAFT_KERNELS"] = kernel_mode
+    # 0.10.1.1 hashes a fixed list of variables instead.
+    if stock_hash := vars(envs).get("compute_hash"):
+
+        def compute_hash() -> str:
+            factors = f"{stock_hash()} {installed_kit().digest} {kernel_mode()}"
+            return hashlib.sha256(factors.encode()).hexdigest()
+
+        vars(envs)["compute_hash"] = compute_hash
 
 
 def _announce_with_engine_config(arg_utils: ModuleType) -> None:

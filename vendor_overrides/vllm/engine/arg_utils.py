@@ -49,7 +49,9 @@ def _add_expert_parallel_variable() -> None:
     stock_post_init = EngineArgs.__post_init__
     stock_add_cli_args = EngineArgs.add_cli_args
     stock_create_engine_config = EngineArgs.create_engine_config
-    stock_load_config_file = FlexibleArgumentParser.load_config_file
+    # Private in 0.10.1.1.
+    (loader,) = {"load_config_file", "_load_config_file"} & vars(FlexibleArgumentParser).keys()
+    stock_load_config_file = getattr(FlexibleArgumentParser, loader)
 
     @functools.wraps(stock_post_init)
     def post_init(self: EngineArgs) -> None:
@@ -90,7 +92,7 @@ def _add_expert_parallel_variable() -> None:
     EngineArgs.__post_init__ = post_init
     EngineArgs.add_cli_args = staticmethod(add_cli_args)
     EngineArgs.create_engine_config = create_engine_config
-    FlexibleArgumentParser.load_config_file = load_config_file
+    setattr(FlexibleArgumentParser, loader, load_config_file)
 
 
 _add_expert_parallel_variable()

@@ -1,0 +1,30 @@
+"""Makes VLLM_TARGET_DEVICE=cpu select the CPU on releases before 0.35.0 too.
+
+They go by a `+cpu` suffix on the installed version, which the official wheel lacks. A .pth file
+imports this module at start-up, so that it reaches workers whatever VLLM_PLUGINS says.
+"""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+
+class _AsCpuBuild(SourceFileLoader):
+    """Finds and loads `vllm.platforms`."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        wanted = name == "vllm.platforms" and os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+        spec = PathFinder.find_spec(name, path) if wanted else None
+        if spec and spec.origin:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["vllm_version_matches_substr"] = lambda suffix: suffix == "cpu"
+
+
+sys.meta_path.insert(0, _AsCpuBuild)
