@@ -1,6 +1,7 @@
 """A real `vllm serve`, from the patched tree, computes what transformers computes."""
 
 import importlib.util
+import json
 import os
 import socket
 
@@ -8,6 +9,7 @@ import pytest
 
 from scripts.harness import host
 from scripts.harness.server import SMALL_SERVER, ServerError, serve
+from vllm_graft.cli import main
 from vllm_graft.kit import kit_digest, shipped_kit
 
 pytestmark = pytest.mark.vllm("0.22.1", "0.35.0")
@@ -72,6 +74,16 @@ def test_the_server_names_the_kit(server):
     from vllm import __version__
 
     assert kit_digest(shipped_kit(), __version__) in server.log.read_text()
+
+
+def test_its_worker_has_the_kit_and_says_which_kernels_run(server, capsys):
+    assert main(["status", "--url", server.url, "--kit", str(shipped_kit()), "--json"]) == 0
+    *_, worker = json.loads(capsys.readouterr().out)["processes"]
+    assert (worker["role"], worker["engine"], worker["rank"]) == ("worker", 0, 0)
+    assert worker["kernels"]
+    for outcome in worker["kernels"]:
+        assert outcome["detail"] in server.log.read_text()
+        assert "nothing in this kit" not in outcome["detail"]
 
 
 def test_a_refused_request_says_why(server):

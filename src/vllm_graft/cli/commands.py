@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_graft import install as engine
 from vllm_graft.cli.common import chosen_install, chosen_kit, count, heading, summary
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
+from vllm_graft.cli.server_status import server_status
 from vllm_graft.kit import read_kit
 from vllm_graft.kit.lock import LOCK_FILE
 
@@ -72,7 +73,9 @@ def revert(args: Namespace, output: Output) -> int:
 
 
 def status(args: Namespace, output: Output) -> int:
-    """compare the install with the kit; exit 0 only if they match"""
+    """compare the install with the kit, or ask a running server about every worker"""
+    if args.url is not None:
+        return server_status(args, output)
     kit, install = chosen_kit(args), chosen_install(args, output)
     heading(output, install, kit)
     found = engine.status(install, kit, output.warn)

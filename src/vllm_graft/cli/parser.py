@@ -50,7 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
         return command
 
     apply, revert = add(commands.apply), add(commands.revert)
-    add(commands.status)
+    add(commands.status).add_argument(
+        "--url", default=None, help="ask the server there, with the key in VLLM_API_KEY if set"
+    )
     add(commands.pin)
     _add_prove_options(add(prove))
     apply.add_argument(

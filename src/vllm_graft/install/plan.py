@@ -13,16 +13,22 @@ from vllm_graft.install.state import AppliedChange
 from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit import Diff, Kit, Override, digest_of
 from vllm_graft.kit.lock import Pins
+from vllm_graft.kit.reader import PACKAGE_DIR
+from vllm_graft.runtime.sources import source_hashes
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`files` holds what differs from stock, with None for a file that the kit deletes."""
+    """`files` holds what differs from stock, with None for a file that the kit deletes.
+
+    `sources` are the hashes of our own package's files that the digest covers.
+    """
 
     release: str
     digest: str
     changes: list[AppliedChange]
     files: dict[str, File | None]
+    sources: dict[str, str]
 
 
 def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
@@ -59,7 +65,7 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
 
     lay_loader(tree)
     files = {p: file for p, file in sorted(tree.changed.items()) if _differs(file, stock.read(p))}
-    return Plan(release, digest_of(kit, release), applied, files)
+    return Plan(release, digest_of(kit, release), applied, files, source_hashes(PACKAGE_DIR))
 
 
 def _after(earlier: list[Problem], problem: Problem) -> Problem:

@@ -57,6 +57,7 @@ class State:
     changes: list[AppliedChange]
     files: dict[str, ManagedFile]
     displaced_rows: Displaced
+    sources: dict[str, str]
 
     def __bytes__(self) -> bytes:
         return json.dumps({"format": STATE_FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
@@ -75,6 +76,7 @@ class State:
                     for path, file in fields["files"].items()
                 },
                 displaced_rows=[(index, row) for index, row in fields["displaced_rows"]],
+                sources=fields.get("sources", {}),
             )
         except (ValueError, LookupError, TypeError, AttributeError):
             raise refusal("this file is damaged", REINSTALL, file=STATE_FILE) from None

@@ -10,6 +10,7 @@ from vllm_graft.install.operations import Warn, lock, take_snapshot
 from vllm_graft.install.snapshot import Snapshot
 from vllm_graft.install.state import AppliedChange
 from vllm_graft.kit import Change, Kit, digest_of
+from vllm_graft.runtime.layout import module_name
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,7 @@ def _compare(wanted: tuple[Change, ...], applied: list[AppliedChange]) -> list[C
 
 def _files(snapshot: Snapshot) -> list[FileStatus]:
     return [
-        FileStatus(path, _module(path) if managed.applied else None, snapshot.condition(path))
+        FileStatus(path, module_name(path) if managed.applied else None, snapshot.condition(path))
         for path, managed in snapshot.managed.items()
         if not path.endswith(".pyc")
     ]
-
-
-def _module(path: str) -> str | None:
-    parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
-    importable = path.endswith(".py") and all(part.isidentifier() for part in parts)
-    return ".".join(parts) if importable else None

@@ -1,17 +1,13 @@
 """The one digest that names a kit on a release."""
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_graft.kit.model import Kit
 from vllm_graft.kit.reader import PACKAGE_DIR, read_kit
 from vllm_graft.kit.releases import release_of
 from vllm_graft.kit.text import encode
-
-_SOURCE_FOLDERS = ("runtime", "adapters", "kernels")
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".json")
-_BUILD_OUTPUT = "kernels/lib/"
+from vllm_graft.runtime.sources import source_hashes
 
 
 def kit_digest(kit_dir: Path, release: str) -> str:
@@ -21,22 +17,10 @@ def kit_digest(kit_dir: Path, release: str) -> str:
 
 def digest_of(kit: Kit, release: str, package_dir: Path = PACKAGE_DIR) -> str:
     """Hash the release, its changes in order, and our sources that run in vLLM's processes."""
-    parts = [("release", encode(release))]
-    parts += [(change.name, change.content) for change in kit.changes_for(release)]
-    parts += _sources(package_dir)
+    parts = {"release": hashlib.sha256(encode(release)).hexdigest()}
+    parts |= {change.name: change.sha256 for change in kit.changes_for(release)}
+    parts |= source_hashes(package_dir)
     digest = hashlib.sha256()
-    for name, content in parts:
-        digest.update(encode(name) + b"\0" + hashlib.sha256(content).digest())
+    for name, sha256 in parts.items():
+        digest.update(encode(name) + b"\0" + bytes.fromhex(sha256))
     return f"sha256:{digest.hexdigest()}"
-
-
-def _sources(package_dir: Path) -> Iterator[tuple[str, bytes]]:
-    names = (
-        path.relative_to(package_dir).as_posix()
-        for folder in _SOURCE_FOLDERS
-        for path in (package_dir / folder).rglob("*")
-        if path.suffix in _SOURCE_SUFFIXES
-    )
-    for name in sorted(names):
-        if not (name.startswith(_BUILD_OUTPUT) or "/__pycache__/" in name or "/." in name):
-            yield f"vllm_graft/{name}", (package_dir / name).read_bytes()

@@ -6,51 +6,74 @@ import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from .layout import JOURNAL_FILE, STATE_FILE, STATE_FORMAT
+from .layout import JOURNAL_FILE, STATE_FILE, STATE_FORMAT, module_name
+from .refusal import refuse
 
-
-class BrokenInstallError(RuntimeError):
-    """The tree is not a whole kit. Not an ImportError, which callers take for "no vLLM"."""
+SITE = Path(__file__).absolute().parents[2]
+"""The folder that holds `vllm/`, when this module is imported as `vllm._graft.identity`."""
 
 
 @dataclass(frozen=True)
 class Identity:
+    """`files` has each managed file's hash, or None if deleted; `sources`, those of vllm_graft."""
+
     digest: str
     release: str
     changes: tuple[str, ...]
+    files: dict[str, str | None]
+    sources: dict[str, str]
+
+    @functools.cached_property
+    def modules(self) -> dict[str, str]:
+        """The path of each managed file that is a module, by the module's name."""
+        present = (path for path, applied in self.files.items() if applied)
+        return {name: path for path in present if (name := module_name(path))}
 
 
 @functools.cache
 def installed_kit() -> Identity:
-    """The kit in the tree that this module was imported from, as `vllm._graft.identity`."""
-    return verify_tree(Path(__file__).absolute().parents[2])
+    """The kit that the tree held when this process, or the one that forked it, imported vLLM."""
+    return verify_tree(SITE)
 
 
-def verify_tree(site: Path) -> Identity:
+def verify_tree(site: Path, who: str | None = None) -> Identity:
     """Name the kit under `site`, or raise if the tree is not what `graft apply` left."""
-
-    def broken(reason: str, command: str) -> BrokenInstallError:
-        return BrokenInstallError(
-            f"vllm-graft: vLLM will not start, because {reason}. "
-            f"Run `graft {command} --site {shlex.quote(str(site))}`."
-        )
-
     if (site / JOURNAL_FILE).exists():
-        raise broken("its kit is half applied: graft was interrupted or is still running", "apply")
+        reason = "its kit is half applied: graft was interrupted or is still running"
+        refuse(reason, run_graft("apply", site), who)
     try:
         state = json.loads((site / STATE_FILE).read_bytes())
         if state["format"] != STATE_FORMAT:
             raise ValueError(f"format {state['format']}")
-        expected = {path: entry["applied"] for path, entry in state["files"].items()}
+        files = {p: f["applied"] for p, f in state["files"].items() if not p.endswith(".pyc")}
         names = tuple(change["name"] for change in state["changes"])
-        identity = Identity(state["digest"], state["release"], names)
+        kit = Identity(state["digest"], state["release"], names, files, state.get("sources", {}))
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise broken(f"{STATE_FILE} cannot be read ({error})", "status") from None
-    for path, applied in expected.items():
-        if not path.endswith(".pyc") and _sha256(site / path) != applied:
-            raise broken(f"{path} has changed since the kit was applied", "status")
-    return identity
+        fault = f"{STATE_FILE} cannot be read ({error})"
+    else:
+        for path, applied in files.items():
+            if _sha256(site / path) != applied:
+                refuse_changed(path, site, who)
+        return kit
+    refuse(fault, run_graft("status", site), who)
+
+
+def read_verified(path: str) -> bytes:
+    """A managed file, if it still is what this process's kit says."""
+    content = (SITE / path).read_bytes()
+    if hashlib.sha256(content).hexdigest() != installed_kit().files.get(path):
+        refuse_changed(path, SITE)
+    return content
+
+
+def refuse_changed(path: str, site: Path, who: str | None = None) -> NoReturn:
+    refuse(f"{path} has changed since the kit was applied", run_graft("status", site), who)
+
+
+def run_graft(command: str, site: Path) -> str:
+    return f"Run `graft {command} --site {shlex.quote(str(site))}`"
 
 
 def _sha256(path: Path) -> str | None:

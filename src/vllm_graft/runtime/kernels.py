@@ -1,11 +1,12 @@
 """Whether our kernels run in this process: the operator's switch, and the log of outcomes."""
 
-import functools
 import importlib
 import importlib.util
 import logging
 import os
 from typing import Any, Literal
+
+from .checks import check_package
 
 VARIABLE = "VLLM_GRAFT_KERNELS"
 
@@ -17,6 +18,7 @@ _MODES: dict[str, Mode] = {
     "require": "require",
 }
 _logger = logging.getLogger("vllm.graft")
+_outcomes: list[dict[str, Any]] = []
 
 
 class KernelsRequired(RuntimeError):
@@ -41,11 +43,12 @@ def attach(adapter: str, namespace: dict[str, Any]) -> None:
     elif importlib.util.find_spec("vllm_graft") is None:
         report_stock("all kernels", "the vllm-graft package is not installed beside vLLM")
     else:
+        check_package()
         importlib.import_module(f"vllm_graft.adapters.{adapter}").extend(namespace)
 
 
 def report_in_use(kernel: str, where: str) -> None:
-    _log_once(f"graft: {kernel} runs {where}")
+    _record(kernel, True, where, f"{kernel} runs {where}")
 
 
 def report_stock(kernel: str, reason: str) -> None:
@@ -55,9 +58,18 @@ def report_stock(kernel: str, reason: str) -> None:
             f"{VARIABLE}=require, but stock code would run for {kernel}: {reason}. "
             f"Remove the cause, or unset {VARIABLE} to serve with stock code there."
         )
-    _log_once(f"graft: stock code runs for {kernel}: {reason}")
+    _record(kernel, False, reason, f"stock code runs for {kernel}: {reason}")
 
 
-@functools.cache
-def _log_once(message: str) -> None:
-    _logger.info("%s", message)
+def settled_outcomes() -> list[dict[str, Any]]:
+    """What has been reported in this worker. Call it once the model is loaded."""
+    if not _outcomes:
+        report_stock("all kernels", "nothing in this kit attaches them")
+    return list(_outcomes)
+
+
+def _record(kernel: str, in_use: bool, detail: str, message: str) -> None:
+    outcome = {"kernel": kernel, "in_use": in_use, "detail": detail}
+    if outcome not in _outcomes:
+        _outcomes.append(outcome)
+        _logger.info("graft: %s", message)

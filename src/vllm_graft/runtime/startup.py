@@ -3,12 +3,15 @@
 import functools
 import hashlib
 import logging
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .hooks import after_import
+from . import engines, front_end, server, workers
+from .hooks import after_import, around, watch_imports
 from .identity import installed_kit
 from .kernels import kernel_mode
+from .reports import checked_report
 
 logger = logging.getLogger("vllm.graft")
 
@@ -16,8 +19,20 @@ logger = logging.getLogger("vllm.graft")
 def start() -> None:
     """Refuse a tree that is not whole, then tie the kit's identity into vLLM."""
     installed_kit()
-    after_import("vllm.envs", _register_variables)
-    after_import("vllm.engine.arg_utils", _announce_with_engine_config)
+    watch_imports()
+    # A module that a release lacks is never imported, so each of its homes can be listed.
+    for module, extend in {
+        "vllm.envs": _register_variables,
+        "vllm.engine.arg_utils": _extend_arg_utils,
+        "vllm.v1.engine.core_client": front_end.extend_core_client,
+        "vllm.v1.engine.core": engines.extend_core,
+        "vllm.v1.worker.worker_base": workers.extend_worker_base,
+        "vllm.worker.worker_base": workers.extend_worker_base,
+        "vllm.distributed.parallel_state": workers.extend_parallel_state,
+        "vllm.entrypoints.launchers.launcher": server.extend_launcher,
+        "vllm.entrypoints.launcher": server.extend_launcher,
+    }.items():
+        after_import(module, extend)
 
 
 def _register_variables(envs: ModuleType) -> None:
@@ -35,20 +50,20 @@ def _register_variables(envs: ModuleType) -> None:
         vars(envs)["compute_hash"] = compute_hash
 
 
-def _announce_with_engine_config(arg_utils: ModuleType) -> None:
-    # At import, the line would land in the output of `vllm --version` and of every helper process,
-    # and ahead of the user's logging options.
-    create_engine_config = arg_utils.EngineArgs.create_engine_config
+def _extend_arg_utils(arg_utils: ModuleType) -> None:
+    around(arg_utils.EngineArgs, "create_engine_config", _create_engine_config)
 
-    @functools.wraps(create_engine_config)
-    def create_and_announce(*args: Any, **kwargs: Any) -> Any:
-        kernel_mode()  # A bad value fails here, before any worker starts.
-        try:
-            return create_engine_config(*args, **kwargs)
-        finally:
-            _announce()
 
-    arg_utils.EngineArgs.create_engine_config = create_and_announce
+def _create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # These fail here, before any worker starts.
+    kernel_mode()
+    checked_report(front_end.FRONT_END)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        # At import, the line would land in the output of `vllm --version` and of every helper
+        # process, and ahead of the user's logging options.
+        _announce()
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """Lets an override run the module that it replaces."""
 
-from pathlib import Path
+import os
 from typing import Any
 
+from .identity import SITE, read_verified
 from .layout import kept_path
 
 
@@ -14,7 +15,7 @@ def run_stock(namespace: dict[str, Any]) -> None:
     """
     kept = kept_path(namespace["__spec__"].origin)
     try:
-        source = Path(kept).read_bytes()
+        source = read_verified(os.path.relpath(kept, SITE))
     except FileNotFoundError:
         raise RuntimeError(
             f"{namespace['__name__']} is an override, but its stock file {kept} is missing. "
