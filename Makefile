@@ -14,14 +14,16 @@ MAKEOVERRIDES :=
 
 ifeq ($(GRAFT_ENVIRONMENT),cached)
 PYTHON := scripts/with_vllm.sh python3
+RELEASES := $(patsubst scripts/requirements/vllm-%.txt,%,$(wildcard scripts/requirements/vllm-*.txt))
 else ifeq ($(GRAFT_ENVIRONMENT),installed)
 PYTHON := python3
+RELEASES := installed
 else
 $(error GRAFT_ENVIRONMENT must be `cached` or `installed`)
 endif
 WITH_ARGS := scripts/with_args.sh
 
-.PHONY: help run serve test bench stage lint format image test-image
+.PHONY: help run serve test test-all prove bench stage lint format image test-image
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -34,8 +36,18 @@ serve: ## The same, and stay up on 127.0.0.1:8000 [MODEL= PORT= ARGS=]
 	@exec $(PYTHON) -m scripts.harness.demo --model="$$GRAFT_MODEL" --port="$${GRAFT_PORT:-8000}" \
 		--vllm-arguments="$$GRAFT_ARGS" --stay
 
-test: ## Run the tests against real, patched vLLM [ARGS=]
+test: ## Run the tests against real, patched vLLM [VLLM= ARGS=]
 	@exec $(WITH_ARGS) $(PYTHON) -m pytest
+
+test-all: ## The same on every release, slow tests included [ARGS=]
+	@failed=; for release in $(RELEASES); do \
+		echo "==> vLLM $$release"; \
+		GRAFT_VLLM=$$release $(WITH_ARGS) $(PYTHON) -m pytest -m '' || failed="$$failed $$release"; \
+	done; \
+	test -z "$$failed" || { echo "error: tests failed on vLLM$$failed" >&2; exit 1; }
+
+prove: ## Run each change's proof on stock and on patched vLLM [VLLM= ARGS=]
+	@exec $(WITH_ARGS) $(PYTHON) -m vllm_graft prove
 
 bench: ## Run the benchmarks, on a Hopper GPU [ARGS=]
 	@exec $(WITH_ARGS) $(PYTHON) -m benchmarks

@@ -20,6 +20,12 @@ def variable_on(monkeypatch):
     monkeypatch.setenv(VARIABLE, "1")
 
 
+@pytest.fixture(autouse=True)
+def inspect_models_here(monkeypatch):
+    """vLLM would start another interpreter for each architecture, and import itself again."""
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda fn: fn())
+
+
 @pytest.fixture
 def model(tmp_path) -> str:
     return write_config(tmp_path, experts=4)

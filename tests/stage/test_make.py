@@ -45,6 +45,18 @@ def test_args_are_split_at_spaces_and_not_expanded(arguments_of, target, module)
     assert given == ["-m", module, "-k", "a or b", "$(HOME)", "*", ";"]
 
 
+def test_test_all_selects_slow_tests_too(arguments_of):
+    assert arguments_of("python3", "test-all", "ARGS=-x") == ["-m", "pytest", "-m", "", "-x"]
+
+
+def test_test_all_goes_on_after_a_failure_and_names_it():
+    fails_on_one = "sh -c 'echo ran $$GRAFT_VLLM; test $$GRAFT_VLLM != 0.22.1'"
+    result = run("make", "test-all", f"PYTHON={fails_on_one}", GRAFT_ENVIRONMENT="cached")
+    assert result.returncode != 0
+    assert all(f"ran {release}" in result.stdout for release in ("0.10.1.1", "0.22.1", "0.35.0"))
+    assert "tests failed on vLLM 0.22.1\n" in result.stdout
+
+
 def test_args_with_an_open_quote_are_refused():
     result = run("make", "test", "ARGS=-k 'open", GRAFT_ENVIRONMENT="installed")
     assert result.returncode != 0
