@@ -10,11 +10,11 @@ RUN apt-get update \
 
 ARG VLLM_VERSION
 COPY requirements /tmp/requirements
-RUN --mount=type=secret,id=ca \
-    if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca SSL_CERT_FILE=/run/secrets/ca; fi \
-    && python3 -m pip install --no-cache-dir --constraint /tmp/requirements/bootstrap.txt uv \
-    && uv pip install --system --no-cache --compile-bytecode "vllm==${VLLM_VERSION}" \
-        --constraint "/tmp/requirements/vllm-${VLLM_VERSION}.txt"
+COPY install.sh /tmp/
+# In several layers, because committing one takes three times its size in free disk.
+RUN --mount=type=secret,id=ca /tmp/install.sh nvidia-cublas nvidia-cudnn-cu13 triton
+RUN --mount=type=secret,id=ca /tmp/install.sh torch
+RUN --mount=type=secret,id=ca /tmp/install.sh "vllm==${VLLM_VERSION}"
 
 COPY extension /usr/local/lib/python3.11/dist-packages
 

@@ -21,6 +21,6 @@ fi
 extension=$("$repo/scripts/with_vllm.sh" --no-stage "$repo/scripts/cpu/build_extension.sh")
 mkdir "$scratch/context"
 cp -R "$extension" "$scratch/context/extension"
-cp -R "$requirements" "$repo/scripts/stand_in/Dockerfile" "$scratch/context"
+cp -R "$requirements" "$repo"/scripts/stand_in/{Dockerfile,install.sh} "$scratch/context"
 "${build[@]}" --tag localhost/vllm-stand-in \
   --build-arg "OS_IMAGE=$os_image" --build-arg "VLLM_VERSION=$release" "$@" "$scratch/context"
