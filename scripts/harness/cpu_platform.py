@@ -24,7 +24,9 @@ class _AsCpuBuild(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        vars(module)["vllm_version_matches_substr"] = lambda suffix: suffix == "cpu"
+        # A release that reads the variable itself turns Triton off in a `+cpu` build.
+        if b"VLLM_TARGET_DEVICE" not in self.get_data(self.path):
+            vars(module)["vllm_version_matches_substr"] = lambda suffix: suffix == "cpu"
 
 
 sys.meta_path.insert(0, _AsCpuBuild)
