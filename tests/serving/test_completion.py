@@ -41,18 +41,20 @@ def server(request, tmp_path_factory):
         os.kill(server.process.pid, 0)
 
 
-def test_log_probabilities_match_transformers(server, checkpoint):
+# The second prompt has the shape of a decode, and gets a state slot that the first has used.
+@pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:1]], ids=["long", "one token"])
+def test_log_probabilities_match_transformers(server, checkpoint, prompt):
     from scripts.harness.tiny_model import reference_logprobs
 
     choice = server.complete(
-        PROMPT,
+        prompt,
         max_tokens=8,
         ignore_eos=True,
         logprobs=20,
         return_token_ids=True,
         return_tokens_as_token_ids=True,
     )
-    expected = reference_logprobs(checkpoint, PROMPT + choice["token_ids"])[len(PROMPT) - 1 : -1]
+    expected = reference_logprobs(checkpoint, prompt + choice["token_ids"])[len(prompt) - 1 : -1]
     errors = [
         abs(logprob - row[int(token.removeprefix("token_id:"))].item())
         for row, served in zip(expected, choice["logprobs"]["top_logprobs"], strict=True)
@@ -76,6 +78,7 @@ def test_the_server_names_the_kit(server):
     assert kit_digest(shipped_kit(), __version__) in server.log.read_text()
 
 
+@pytest.mark.vllm("0.35.0")
 def test_its_worker_has_the_kit_and_says_which_kernels_run(server, capsys):
     assert main(["status", "--url", server.url, "--kit", str(shipped_kit()), "--json"]) == 0
     *_, worker = json.loads(capsys.readouterr().out)["processes"]
