@@ -4,7 +4,7 @@ A job starts real vLLM, by fork unless it says otherwise, and may sabotage one o
 """
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -80,6 +80,11 @@ def preload():
     ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)  # Saves a subprocess.
     for module in ("entrypoints.cli.serve", "v1.worker.cpu_worker", "v1.engine.async_llm"):
         importlib.import_module(f"vllm.{module}")
+
+    if importlib.util.find_spec("vllm._C_AVX2") is None:  # The model cannot run without it.
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+        CPUModelRunner.warming_up_model = lambda _: None
 
     platform = type(current_platform)
     configure = platform.check_and_update_config

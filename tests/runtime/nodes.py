@@ -1,6 +1,7 @@
 """Separate installs of real vLLM on the CPU, each of which starts many servers for one import."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -24,6 +25,11 @@ from vllm_graft.kit import read_kit
 
 MANAGED_FILE = "vllm/users_module.py"
 TIMEOUT = 900
+
+
+def starts_only() -> bool:
+    """0.10.1.1 has no CPU extension here. Its servers start, with no warm-up, but cannot run."""
+    return importlib.metadata.version("vllm").startswith("0.10.")
 
 
 def free_port() -> int:
@@ -68,10 +74,13 @@ class Node:
             write_files(self.kit, {"patches/a.diff": diff})
             self.digest = self.apply()
         self._model = write_config(root, experts=0)
-        variables = {"PYTHONPATH": str(self.site), "VLLM_PLUGINS": "", "HF_HUB_OFFLINE": "1"}
+        variables = os.environ | {"PYTHONPATH": str(self.site), "HF_HUB_OFFLINE": "1"}
+        if starts_only():
+            variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "all|all"}
+            del variables["CUDA_VISIBLE_DEVICES"]  # Its worker imports only without real Triton.
         self._process = subprocess.Popen(
             [sys.executable, "-u", Path(__file__).with_name("node_main.py")],
-            env=os.environ | variables | {"VLLM_GRAFT_KERNELS": "1"},
+            env=variables | {"VLLM_PLUGINS": "", "VLLM_GRAFT_KERNELS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -90,6 +99,8 @@ class Node:
         log.touch()
         common = [self._model, *SMALL_SERVER, "--load-format=dummy", "--skip-tokenizer-init"]
         common.append('--hf-overrides={"vocab_size": 64}')  # Sampling is interpreted.
+        if starts_only():
+            common = [word for word in common if not word.startswith("--kv-cache-memory")]
         if command == "serve":
             common += ["--host=127.0.0.1", f"--port={free_port()}"]
         request = {
@@ -123,6 +134,6 @@ class Node:
 
 
 def node(root: Path, value: int | None) -> contextlib.closing[Node]:
-    if host.device() != "cpu" or importlib.util.find_spec("vllm._C_AVX2") is None:
+    if host.device() != "cpu" or not (starts_only() or importlib.util.find_spec("vllm._C_AVX2")):
         pytest.skip("runs several workers on vLLM's CPU extension")
     return contextlib.closing(Node(root, value))

@@ -61,6 +61,28 @@ def test_a_module_from_another_folder_is_refused(patched, tmp_path):
     assert "plugin/lazy.py in place of the kit's vllm/lazy.py" in message
 
 
+def test_another_import_hook_still_sees_the_modules(patched):
+    code = """
+import importlib.machinery, importlib.util, sys
+class Vendor(importlib.machinery.SourceFileLoader):
+    busy = False
+    @classmethod
+    def find_spec(cls, name, path, target=None):
+        if name in ("vllm.lazy", "vllm.envs") and not cls.busy:
+            cls.busy = True
+            spec = importlib.util.find_spec(name)
+            cls.busy, spec.loader = False, cls(name, spec.origin)
+            return spec
+    def exec_module(self, module):
+        super().exec_module(module)
+        module.VENDOR = True
+sys.meta_path.insert(0, Vendor)
+from vllm import envs, lazy
+print(lazy.VENDOR, envs.VENDOR, "VLLM_GRAFT_DIGEST" in envs.environment_variables)
+"""
+    assert run_python(patched.site, code).stdout == "True True True\n"
+
+
 def test_a_kit_applied_after_the_import_is_refused(patched):
     (patched.kit / "patches/a.patch").unlink()
     graft = [sys.executable, "-m", "vllm_graft", "apply", "--kit", str(patched.kit), "--site", "."]

@@ -8,7 +8,7 @@ import pytest
 from tests.runtime.nodes import MANAGED_FILE, free_port, node
 from vllm_graft.cli import main
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+pytestmark = [pytest.mark.vllm("0.22.1", "0.35.0"), pytest.mark.slow]
 
 
 def node_fixture(value):
@@ -70,6 +70,5 @@ class TestTheStartStops:
 
 def test_a_worker_refuses_a_first_machine_with_no_kit(head, stock):
     first, second = one_worker_each()
-    with head.start(*second) as worker, stock.start(*first) as job:
-        job.output(1)
-    assert "worker rank 0 of engine 0 runs no kit" in worker.log.read_text()
+    with stock.start(*first), head.start(*second) as job:
+        assert "worker rank 0 of engine 0 runs no kit" in job.output(1)

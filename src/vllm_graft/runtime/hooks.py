@@ -5,10 +5,10 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from .identity import SITE, installed_kit, read_verified
 
@@ -17,32 +17,55 @@ Callback = Callable[[ModuleType], None]
 _callbacks: dict[str, list[Callback]] = {}
 
 
-class _Loader(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType | None:
-        path = installed_kit().modules.get(fullname)
-        if path is None or Path(self.path).absolute() != SITE / path:
-            return super().get_code(fullname)
+class _CheckedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
         # Never from bytecode, which Python trusts on a matching time and size, or on nothing.
-        return compile(read_verified(path), self.path, "exec", dont_inherit=True)
+        source = read_verified(installed_kit().modules[self.name])
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+class _NotifyingLoader:
+    def __init__(self, name: str, loader: Any) -> None:
+        self._name, self._loader = name, loader
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._loader, attribute)
 
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        for callback in _callbacks.get(self.name, ()):
+        self._loader.exec_module(module)
+        for callback in _callbacks[self._name]:
             callback(module)
 
 
 class _Finder:
+    """Leaves the finding to the other finders, so that vendors' import hooks keep working."""
+
     def __init__(self) -> None:
         self._managed = installed_kit().modules
+        self._finding: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _callbacks and name not in self._managed:
+        if name in self._finding or (name not in _callbacks and name not in self._managed):
             return None
-        spec = PathFinder.find_spec(name, path, target)
-        if spec is not None and type(spec.loader) is SourceFileLoader:
-            spec.loader = _Loader(name, spec.loader.path)
+        self._finding.add(name)  # Another hook may ask every finder too.
+        try:
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            finders = (finder for finder in later if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._finding.discard(name)
+        if spec is None or spec.origin is None:
+            return spec
+        managed = self._managed.get(name)
+        is_ours = managed is not None and Path(spec.origin).absolute() == SITE / managed
+        if is_ours and type(spec.loader) is SourceFileLoader:
+            spec.loader = _CheckedLoader(name, spec.origin)
+        elif is_ours:
+            read_verified(self._managed[name])
+        if name in _callbacks:
+            spec.loader = cast(Any, _NotifyingLoader(name, spec.loader))
         return spec
 
 
