@@ -75,9 +75,11 @@ def run(job):
 def preload():
     from vllm import ModelRegistry
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm.platforms import current_platform
 
-    ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)  # Saves a subprocess.
+    for model in (Qwen3ForCausalLM, Qwen3MoeForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)  # Saves a subprocess.
     for module in ("entrypoints.cli.serve", "v1.worker.cpu_worker", "v1.engine.async_llm"):
         importlib.import_module(f"vllm.{module}")
 

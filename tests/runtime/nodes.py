@@ -73,7 +73,6 @@ class Node:
             diff = unified(MANAGED_FILE, None, f"VALUE = {value}\n")
             write_files(self.kit, {"patches/a.diff": diff})
             self.digest = self.apply()
-        self._model = write_config(root, experts=0)
         variables = os.environ | {"PYTHONPATH": str(self.site), "HF_HUB_OFFLINE": "1"}
         if starts_only():
             variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "all|all"}
@@ -92,12 +91,19 @@ class Node:
 
     @contextlib.contextmanager
     def start(
-        self, *arguments: str, command="serve", sabotage=None, start_method="fork", **environment
+        self,
+        *arguments: str,
+        command="serve",
+        experts=0,
+        sabotage=None,
+        start_method="fork",
+        **environment,
     ) -> Iterator[Job]:
         self._jobs += 1
         log = self._root / f"{self._jobs}.log"
         log.touch()
-        common = [self._model, *SMALL_SERVER, "--load-format=dummy", "--skip-tokenizer-init"]
+        model = write_config(self._root, experts=experts)
+        common = [model, *SMALL_SERVER, "--load-format=dummy", "--skip-tokenizer-init"]
         common.append('--hf-overrides={"vocab_size": 64}')  # Sampling is interpreted.
         if starts_only():
             common = [word for word in common if not word.startswith("--kv-cache-memory")]

@@ -68,6 +68,14 @@ class TestTheStartStops:
             assert f"{named} runs no kit" in job.output(1)
 
 
+def test_the_workers_of_an_moe_model_compare_across_engines(head, stock):
+    first, second = one_engine_each()
+    with stock.start(*second, experts=4), head.start(*first, experts=4) as job:
+        log = job.output(1)
+    assert re.search("worker rank 0 of engine 0 .* worker rank 0 of engine 1 runs no kit", log)
+    assert "Loading model" not in log
+
+
 def test_a_worker_refuses_a_first_machine_with_no_kit(head, stock):
     first, second = one_worker_each()
     with stock.start(*first), head.start(*second) as job:
