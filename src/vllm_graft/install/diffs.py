@@ -13,6 +13,14 @@ from vllm_graft.kit.diff import FileEdit, parse_diff
 from vllm_graft.runtime.layout import kept_path
 
 
+class Present(str):
+    """A note that the tree already had a part of the diff. `graft check` goes by the type."""
+
+
+class Moved(str):
+    """A note that a hunk was found at another line."""
+
+
 def lay_diff(tree: Overlay, diff: Diff, extended: Collection[str]) -> list[str]:
     """Change `tree`, and return notes for the user.
 
@@ -81,7 +89,8 @@ class _Editor:
         self._tree.changed[landing] = File(data, _mode(file.mode, edit))
         for number, place in enumerate(placements, start=1):
             if remark := _remark(place, edit.hunks[number - 1].counted):
-                self.notes.append(f"{path}: hunk {number} {remark}")
+                kind = Present if place.present else Moved if place.offset else str
+                self.notes.append(kind(f"{path}: hunk {number} {remark}"))
 
     def _create(self, edit: FileEdit, path: str) -> None:
         data, _ = apply_hunks(b"", edit.hunks)
@@ -90,7 +99,7 @@ class _Editor:
             mode = existing.mode if existing else File(data).mode
             self._tree.changed[path] = File(data, _mode(mode, edit))
         elif existing.data == data:
-            self.notes.append(f"{path}: the new file is already there")
+            self.notes.append(Present(f"{path}: the new file is already there"))
         else:
             raise refusal("the diff adds this file, but it exists with other content", REFRESH)
 
@@ -105,7 +114,7 @@ class _Editor:
         if self._tree.read(path):
             if self._tree.read(source) or edit.copies:
                 raise refusal(f"the diff makes this file from {source}, but it exists", REFRESH)
-            self.notes.append(f"{path}: the rename is already there")
+            self.notes.append(Present(f"{path}: the rename is already there"))
         else:
             file = self._removable(source)
             self._tree.changed[path] = File(file.data, file.mode)
