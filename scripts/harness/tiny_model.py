@@ -50,7 +50,7 @@ _VISION_CONFIG = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_h
 
 def build_tiny_model(folder: Path, *, seed: int = 0, **text_config: Any) -> Path:
     """Saves a BF16 checkpoint and a byte-level tokenizer. Keywords replace text config fields."""
-    tokenizer = _byte_tokenizer()
+    tokenizer = byte_tokenizer()
     end, vision_start, vision_end, image, video = tokenizer.convert_tokens_to_ids(_SPECIAL_TOKENS)
     text = _TEXT_CONFIG | {"bos_token_id": end, "eos_token_id": end} | text_config
     config = transformers.Qwen3_5MoeConfig(
@@ -78,7 +78,7 @@ def reference_logprobs(folder: Path, token_ids: Sequence[int]) -> torch.Tensor:
         return model(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def _byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
+def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     # Every id decodes to something: the rest are " 0", " 1" and so on. Ġ is the byte-level space.
     rest = _VOCABULARY_SIZE - len(alphabet) - len(_SPECIAL_TOKENS)
