@@ -7,7 +7,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TextIO
 
@@ -15,7 +16,7 @@ from vllm_graft.errors import Problem
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "32", "33", "36"
 
-_SUGGESTED_COMMAND = re.compile(r"`graft [a-z -]+(?=`)")
+_SUGGESTED_COMMAND = re.compile(r"`graft [^`]+(?=`)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -34,16 +35,42 @@ class Output:
         if not self._as_json:
             _print(sys.stdout, (text, style))
 
-    def row(self, label: str, style: str, text: str, notes: Sequence[str] = ()) -> None:
+    def row(
+        self, label: str, style: str, text: str, notes: Sequence[str] = (), width: int = 10
+    ) -> None:
         """One item of a list, with its notes beneath it."""
         if not self._as_json:
-            _print(sys.stdout, (f"  {label:<10}", style), (text, None))
+            _print(sys.stdout, (f"  {label:<{width}}", style), (text, None))
         for note in notes:
-            self.line(f"{'':14}{note}", DIM)
+            self.line(f"{'':{width + 4}}{note}", DIM)
 
     def data(self, fields: Mapping[str, object]) -> None:
         if self._as_json:
             print(json.dumps({**fields, "warnings": self._warnings}, indent=2))
+
+    def status(self, text: str) -> None:
+        """What is taking time."""
+        _print(sys.stderr, (text, DIM))
+
+    @contextmanager
+    def progress(self, text: str) -> Iterator[Callable[[int, int | None], None]]:
+        """Gives a function to call with the bytes done and due. Draws only on a terminal."""
+        drawn = False
+
+        def draw(done: int, total: int | None) -> None:
+            nonlocal drawn
+            if sys.stderr.isatty() and os.getenv("TERM") != "dumb":
+                if not drawn:
+                    self.status(text)
+                drawn = True
+                due = f" of {total / 1000:,.0f}" if total else ""
+                print(f"\r\x1b[K  {done / 1000:,.0f}{due} kB", end="", file=sys.stderr, flush=True)
+
+        try:
+            yield draw
+        finally:
+            if drawn:
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
     def warn(self, text: str) -> None:
         self._warnings.append(text)

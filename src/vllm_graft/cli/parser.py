@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 from pathlib import Path
 
 from vllm_graft.cli import commands
-from vllm_graft.cli.prove import prove
+from vllm_graft.cli.output import Output
+from vllm_graft.cli.usage import Parser
 
-_EPILOG = "Exit status: 0 done, 1 the kit does not fit or the check failed, 2 bad usage."
+_EXIT_STATUS = "Exit status: 0 done, 1 the kit does not fit or the check failed, 2 bad usage."
+_RELEASE = "a release, `latest`, a wheel, or a folder that holds vllm/"
+
+_EXAMPLES = {
+    "apply": ["--kit my-kit", "--dry-run --python /opt/venv/bin/python"],
+    "status": ["--kit my-kit", "--url http://localhost:8000"],
+    "add": ["fix.patch", "https://github.com/vllm-project/vllm/pull/44253 --name speculator"],
+}
 
 
 class _Version(argparse.Action):
@@ -25,53 +34,76 @@ class _Version(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="graft",
+        usage="graft COMMAND [options]",
         description="Patch an installed vLLM with a kit of overrides and diffs, all or nothing.",
-        epilog=_EPILOG,
+        epilog=f"`graft COMMAND --help` has each command's options and examples.\n{_EXIT_STATUS}",
+    )
+    subparsers = parser.add_subparsers(
+        title="commands", prog="graft", dest="command", metavar="COMMAND", required=True
     )
     parser.add_argument("-V", "--version", action=_Version, nargs=0, help="show graft's version")
     _add_common_options(parser)
-    subparsers = parser.add_subparsers(
-        title="commands", dest="command", metavar="COMMAND", required=True
-    )
 
-    def add(run: commands.Command) -> argparse.ArgumentParser:
-        # Without defaults of its own, a command keeps the options that were given before it.
+    def add(name: str, summary: str | None, operands: str = "") -> argparse.ArgumentParser:
+        examples = "".join(f"  graft {name} {words}\n" for words in _EXAMPLES.get(name, ()))
         command = subparsers.add_parser(
-            run.__name__,
-            help=run.__doc__,
-            description=run.__doc__,
-            epilog=_EPILOG,
-            argument_default=argparse.SUPPRESS,
+            name,
+            help=summary,
+            usage=f"graft {name} [options] {operands}",
+            description=summary and f"{summary[0].upper()}{summary[1:]}.",
+            epilog=(examples and f"examples:\n{examples}\n") + _EXIT_STATUS,
         )
-        command.set_defaults(run=run)
-        _add_common_options(command)
+        command.set_defaults(run=getattr(commands, name, _run_from_own_module))
+        # Without defaults of its own, a command keeps the options that were given before it.
+        _add_common_options(command, default=argparse.SUPPRESS)
         return command
 
-    apply, revert = add(commands.apply), add(commands.revert)
-    add(commands.status).add_argument(
-        "--url", default=None, help="ask the server there, with the key in VLLM_API_KEY if set"
-    )
-    add(commands.pin)
-    _add_prove_options(add(prove))
-    apply.add_argument(
-        "-n", "--dry-run", action="store_true", default=False, help="check the kit, write nothing"
-    )
+    apply, revert = add("apply", commands.apply.__doc__), add("revert", commands.revert.__doc__)
+    _add_flag(apply, "-n --dry-run", "check the kit, write nothing")
     for command in (apply, revert):
-        command.add_argument(
-            "--force", action="store_true", default=False, help="discard edits to managed files"
-        )
+        _add_flag(command, "--force", "discard edits to managed files")
+    add("status", commands.status.__doc__).add_argument(
+        "--url", help="ask the server there, with the key in VLLM_API_KEY if set"
+    )
+    add("pin", commands.pin.__doc__)
+    _define_add(add("add", "bring a diff or a GitHub pull request into the kit", "FILE|URL"))
+    summary = "run each change's proof on stock vLLM (must fail) and with the kit (must pass)"
+    _define_prove(add("prove", summary, "[CHANGE ...]"))
     return parser
 
 
-def _add_prove_options(command: argparse.ArgumentParser) -> None:
+def _run_from_own_module(args: argparse.Namespace, output: Output) -> int:
+    """Import a command only to run it, so that apply and status do not wait for the others."""
+    module = importlib.import_module(f"vllm_graft.cli.{args.command}")
+    run: commands.Command = getattr(module, args.command)
+    return run(args, output)
+
+
+def _define_add(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "source", metavar="FILE|URL", help="a diff, a mailbox, a pull request, or - for stdin"
+    )
+    command.add_argument("--name", help="its name in the kit (default: from its source)")
+    command.add_argument(
+        "--exclude",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="leave out this file, folder or pattern of a git diff; may be repeated",
+    )
+    command.add_argument("--release", help=f"add it for this vLLM, not the install: {_RELEASE}")
+    _add_flag(command, "--shared", "store it for every release, though the kit has release folders")
+    _add_flag(command, "--replace", "overwrite the kit's diff of the same name")
+    _add_flag(command, "-n --dry-run", "check the diff, write nothing")
+
+
+def _define_prove(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "changes", nargs="*", metavar="CHANGE", default=[], help="its path or name (default: all)"
     )
-    command.add_argument(
-        "--isolate", action="store_true", default=False, help="give each proof its own process"
-    )
+    _add_flag(command, "--isolate", "give each proof its own process")
     command.add_argument(
         "--timeout",
         metavar="SECONDS",
@@ -79,9 +111,11 @@ def _add_prove_options(command: argparse.ArgumentParser) -> None:
         default=900,
         help="give up on a test after this long (default: 900)",
     )
-    command.add_argument(
-        "-v", "--verbose", action="store_true", default=False, help="show pytest's output"
-    )
+    _add_flag(command, "-v --verbose", "show pytest's output")
+
+
+def _add_flag(command: argparse._ActionsContainer, names: str, meaning: str) -> None:
+    command.add_argument(*names.split(), action="store_true", help=meaning)
 
 
 def _seconds(text: str) -> float:
@@ -91,16 +125,18 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-def _add_common_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def _add_common_options(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    common = parser.add_argument_group("common options", argument_default=default)
+    common.add_argument(
         "--kit",
         metavar="DIR",
         type=Path,
-        help="the kit (default: the current folder if it is one, else the kit shipped with graft)",
+        help="the kit (default: the current folder if it is one; a command that only reads the "
+        "kit falls back to the one shipped with graft)",
     )
-    target = parser.add_mutually_exclusive_group()
+    target = common.add_mutually_exclusive_group()
     target.add_argument(
         "--python", metavar="PATH", help="the interpreter that runs vLLM (default: graft's own)"
     )
     target.add_argument("--site", metavar="DIR", type=Path, help="the folder that holds vllm/")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_flag(common, "--json", "print one JSON object")

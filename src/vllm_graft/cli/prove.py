@@ -23,7 +23,6 @@ _HINTS = {
 
 
 def prove(args: Namespace, output: Output) -> int:
-    """run each change's proof on stock vLLM (must fail) and with the kit (must pass)"""
     kit, install = chosen_kit(args), chosen_install(args, output)
     heading(output, install, kit)
     python = args.python or sys.executable

@@ -1,0 +1,51 @@
+"""Edits the text that opens a diff, and leaves the diff as it is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from vllm_graft.kit.text import decode, encode
+
+_FIRST_FILE = re.compile(r"^(diff |Index: |--- .*\n\+\+\+ )", re.MULTILINE)
+_MAIL_START = re.compile(r"From \S+ .*\n")
+_DIFFSTAT = re.compile(r"^---\r?\n( .*\|.*\n)+( .*\n)*\s*\Z", re.MULTILINE)
+
+
+def preamble(content: bytes) -> bytes:
+    """A diff's fields and prose, without a mail's count of changed lines, to open another."""
+    text = decode(content)
+    opening = _DIFFSTAT.sub("", text[: _first_file(text)].replace("\r\n", "\n")).strip("\n")
+    return encode(f"{opening}\n\n" if opening else "")
+
+
+def with_fields(content: bytes, fields: Mapping[str, str | None]) -> bytes:
+    """The diff in UTF-8, with these fields set or, for None, removed. A mail stays a mail."""
+    text = decode(content)
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    start = _first_file(text)
+    opening, body = text[:start], text[start:]
+    for name in fields:
+        field = rf"^(# ?)?{name}[ \t]*:.*\n((# ?)?[ \t]+\S.*\n)*"
+        opening = re.sub(field, "", opening, flags=re.MULTILINE | re.IGNORECASE)
+    end = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
+    added = "".join(f"{name}: {_one_line(v)}{end}" for name, v in fields.items() if v is not None)
+    if added and (not opening or opening[0] in " \t"):
+        added += end
+    envelope = _MAIL_START.match(opening)
+    position = envelope.end() if envelope else 0
+    return encode(opening[:position] + added + opening[position:] + body)
+
+
+def has_field(content: bytes, name: str) -> bool:
+    return with_fields(content, {name: None}) != with_fields(content, {})
+
+
+def _first_file(text: str) -> int:
+    first = _FIRST_FILE.search(text)
+    return first.start() if first else 0
+
+
+def _one_line(value: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in value).split())

@@ -1,0 +1,37 @@
+"""What the commands that write to a kit share."""
+
+from __future__ import annotations
+
+import signal
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from vllm_graft.authoring import kit_files
+from vllm_graft.authoring.drafts import kit_or_empty
+from vllm_graft.cli.output import Output
+from vllm_graft.errors import Problem, UsageError
+from vllm_graft.kit import Kit, is_kit
+
+
+@contextmanager
+def edited_kit(args: Namespace, output: Output, *, may_create: bool) -> Iterator[Kit]:
+    """The kit under its lock. Never the shipped one, and a new one only where --kit says."""
+    root = (args.kit or Path.cwd()).resolve()
+    if not is_kit(root) and not (may_create and args.kit):
+        hint = "pass --kit DIR" + (
+            ", which starts a kit there if it has none" if may_create else ""
+        )
+        raise UsageError(Problem(f"{root} is not a kit", hint))
+    is_new = not root.exists()
+    root.mkdir(parents=True, exist_ok=True)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with kit_files.editing(root, output.warn):
+            yield kit_or_empty(root)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        if is_new:
+            with suppress(OSError):
+                root.rmdir()

@@ -1,0 +1,41 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from tests.install.sites import Bench
+from vllm_graft.cli import main
+
+
+@dataclass
+class Run:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def bench(tmp_path) -> Bench:
+    return Bench(tmp_path)
+
+
+@pytest.fixture
+def graft(bench, capsys, monkeypatch, tmp_path):
+    """Runs a command on the bench, with a cache of its own and no index or token."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
+    for name in ("GH_TOKEN", "GITHUB_TOKEN", "GITHUB_API_URL", "GITHUB_SERVER_URL"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("PIP_FIND_LINKS", "PIP_EXTRA_INDEX_URL", "PIP_CONSTRAINT"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments) -> Run:
+        code = main(["--kit", str(bench.kit), "--site", str(bench.site), *map(str, arguments)])
+        return Run(code, *capsys.readouterr())
+
+    return run
