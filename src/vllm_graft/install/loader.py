@@ -31,9 +31,13 @@ def require_unhooked(stock: Tree) -> None:
         raise refusal(f"this install was patched, but {STATE_FILE} is gone", REINSTALL)
 
 
+def without_hook(source: bytes) -> bytes:
+    return source.replace(_HOOK, b"")
+
+
 def _with_hook(source: bytes) -> bytes:
     """Put the hook ahead of everything but the docstring and `__future__` imports."""
-    lines = source.replace(_HOOK, b"").splitlines(keepends=True)
+    lines = without_hook(source).splitlines(keepends=True)
     module = ast.parse(b"".join(lines))
     statements = module.body[ast.get_docstring(module) is not None :]
     first = next((s for s in statements if getattr(s, "module", None) != "__future__"), None)

@@ -31,6 +31,9 @@ class Record:
     def __contains__(self, path: str) -> bool:
         return path in self._by_path
 
+    def paths(self) -> list[str]:
+        return list(self._by_path)
+
     def bytecode_paths(self) -> list[str]:
         return [path for path in self._by_path if path.endswith(".pyc")]
 
