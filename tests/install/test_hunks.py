@@ -44,6 +44,39 @@ def test_an_addition_at_either_end_is_not_made_twice(new):
     assert patched(new, PADDING, new) == new
 
 
+@pytest.mark.parametrize("shift", ["", "moved\n"])
+def test_an_addition_that_ends_like_its_context_is_not_made_twice(shift):
+    old = f"{PADDING}def first():\n    return x\n\n\nLAST = 1\n\n\n{PADDING}"
+    added = "+def second():\n+    x = 2\n+    return x\n+\n+\n"
+    hunk = f"@@ -10,6 +10,11 @@\n     return x\n \n \n{added} LAST = 1\n \n \n"
+    (edit,) = parse_diff(f"--- a/x\n+++ b/x\n{hunk}".encode())
+    once, _ = apply_hunks((shift + old).encode(), edit.hunks)
+    twice, (place,) = apply_hunks(once, edit.hunks)
+    assert once.count(b"second") == 1
+    assert (twice, place.present) == (once, True)
+
+
+def test_hunks_that_each_fit_twice_are_settled_by_their_distance():
+    other = BLOCK.upper()
+    old = BLOCK + PADDING + other + other + BLOCK
+    new = FIXED_BLOCK + PADDING + other.replace("OLD", "NEW") + other + BLOCK
+    assert patched("moved\n" + old, old, new) == "moved\n" + new
+
+
+def test_a_neighbour_that_is_already_there_settles_a_hunk_by_its_new_length():
+    old = PADDING + BLOCK * 3
+    partly = PADDING.replace("padding 4\n", "longer\n" * 8) + BLOCK * 3
+    new = partly.replace(BLOCK * 3, BLOCK + FIXED_BLOCK + BLOCK)
+    assert patched(partly, old, new) == new
+
+
+@pytest.mark.parametrize("line", ["padding 0", "padding 7"])
+def test_a_changed_first_or_last_line_is_found_after_the_file_has_grown(line):
+    new = PADDING.replace(line, "changed")
+    assert patched(f"above\n{PADDING}below\n", PADDING, new) == f"above\n{new}below\n"
+    assert patched(f"above\n{new}below\n", PADDING, new) == f"above\n{new}below\n"
+
+
 def test_an_addition_for_the_end_does_not_land_in_the_middle():
     with pytest.raises(GraftError, match="made for the end of the file"):
         patched(PADDING + "upstream\n", PADDING, PADDING + "added\n")

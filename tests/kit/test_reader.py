@@ -41,7 +41,7 @@ def test_notes_and_litter_are_not_changes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stray", ["patches/fix.txt", "patches/v1.0/a.patch", "vendor_overrides/engine/a.py"]
+    "stray", ["patches/fix.txt", "patches/v1.0/a.patch", "vendor_overrides/v1.0/vllm/a.py"]
 )
 def test_a_change_that_would_never_apply_is_refused(tmp_path, stray):
     with pytest.raises(GraftError, match=stray):
@@ -81,12 +81,20 @@ def test_series_gives_the_order_however_it_was_saved(tmp_path):
         ("a.patch", "b.patch is in patches/ but is not listed"),
         ("a.patch\nb.patch\nc.patch", "line 3 lists c.patch, which is not in patches/"),
         ("a.patch\nb.patch\na.patch", "line 3 lists a.patch again"),
-        ("a.patch -R\nb.patch", "option -R"),
+        ("a.patch -F3\nb.patch", "option -F3"),
     ],
 )
 def test_a_series_that_disagrees_with_its_folder_is_refused(tmp_path, series, cause):
     with pytest.raises(GraftError, match=cause):
         read_kit(write_files(tmp_path, TWO_DIFFS | {"patches/series": series}))
+
+
+def test_a_diff_that_is_commented_out_of_the_series_is_disabled(tmp_path):
+    write_files(tmp_path, TWO_DIFFS | {"patches/series": "a.patch\n# b.patch -p1  # too slow\n"})
+    assert (names(tmp_path), read_kit(tmp_path).disabled) == (
+        ["patches/a.patch"],
+        ("patches/b.patch",),
+    )
 
 
 def test_the_current_folder_is_the_default_only_if_it_is_a_kit(tmp_path, monkeypatch):
@@ -104,6 +112,20 @@ def test_both_forms_of_change_have_the_same_fields():
     assert override_header(module.encode()) == expected
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "\ufeffRELEASES:1.0,1.1\r\nkind : FIX\r\n",
+        "\n\n# A note\nKind: fix  # for now\n\nReleases: v1.0; 1.1+vendor  # not 1.2\n",
+        "Releases: 1.0,\n# and since the refactor\n 1.1\nKind: fix\n",
+        "# Kind: fix\n#\n#Releases: 1.0 1.1\n",
+        "commit 1\n\n    Kind: fix\n    Releases: 1.0 1.1\n",
+    ],
+)
+def test_fields_are_read_however_they_were_typed(fields):
+    assert diff_header((fields + DIFF).encode()) == Header(kind="fix", releases=("1.0", "1.1"))
+
+
 def test_a_mails_subject_is_its_description():
     assert diff_header(b"Subject: [PATCH 1/2] Fix a\n long thing\n\n").summary == "Fix a long thing"
 
@@ -114,6 +136,8 @@ def test_the_lock_reads_what_it_writes_and_what_editors_make_of_it():
     assert text.index("0.9.0") < text.index("0.10.0")
     assert parse_pins(text.encode()) == pins
     assert parse_pins(text.replace("\n", " \r\n\r\n").encode("utf-16")) == pins
+    retyped = text.replace(" sha256:", "\tSHA256: ").replace(HASH, f"{HASH.upper()}  # checked")
+    assert parse_pins(f"\ufeff{retyped}".encode()) == pins
 
 
 @pytest.mark.parametrize("line", ["<<<<<<< HEAD", f"1.0 vllm/a.py sha256:{'0' * 64}"])

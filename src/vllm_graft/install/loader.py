@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import codecs
 
 from vllm_graft.errors import refusal
 from vllm_graft.install.state import REINSTALL
@@ -20,8 +21,12 @@ def lay_loader(tree: Overlay) -> None:
         tree.changed[f"{RUNTIME_DIR}/{source.name}"] = File(source.read_bytes())
     package = tree.read(HOOKED_FILE)
     if package is None:
-        raise refusal("the kit deletes this file", "remove that change", file=HOOKED_FILE)
-    tree.changed[HOOKED_FILE] = File(_with_hook(package.data), package.mode)
+        hint = "remove that change, then run `graft apply`"
+        raise refusal("the kit deletes this file", hint, file=HOOKED_FILE)
+    try:
+        tree.changed[HOOKED_FILE] = File(_with_hook(package.data), package.mode)
+    except (SyntaxError, ValueError):
+        raise refusal("this file does not compile", REINSTALL, file=HOOKED_FILE) from None
 
 
 def require_unhooked(stock: Tree) -> None:
@@ -37,7 +42,8 @@ def without_hook(source: bytes) -> bytes:
 
 def _with_hook(source: bytes) -> bytes:
     """Put the hook ahead of everything but the docstring and `__future__` imports."""
-    lines = without_hook(source).splitlines(keepends=True)
+    mark = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""
+    lines = without_hook(source.removeprefix(mark)).splitlines(keepends=True)
     module = ast.parse(b"".join(lines))
     statements = module.body[ast.get_docstring(module) is not None :]
     first = next((s for s in statements if getattr(s, "module", None) != "__future__"), None)
@@ -47,4 +53,4 @@ def _with_hook(source: bytes) -> bytes:
         position = min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
     head = b"".join(lines[:position])
     separator = b"\n" if head and not head.endswith(b"\n") else b""
-    return head + separator + _HOOK + b"".join(lines[position:])
+    return mark + head + separator + _HOOK + b"".join(lines[position:])

@@ -39,7 +39,8 @@ def apply(
         if not force:
             _require_no_edits(snapshot, "apply")
         plan = plan_kit(kit, read_pins(kit.root), snapshot, install.release)
-        for path in filter(snapshot.differs_from_wheel, plan.files):
+        touched = {*plan.files, *(path for change in plan.changes for path in change.files)}
+        for path in filter(snapshot.differs_from_wheel, sorted(touched)):
             warn(f"{path} is not as vLLM's wheel shipped it; it is taken as stock")
         steps = steps_to(snapshot, plan)
         if not dry_run:

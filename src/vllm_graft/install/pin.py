@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import shutil
+import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_graft.errors import GraftError
+from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.locate import Install
 from vllm_graft.install.operations import Warn, reading
-from vllm_graft.install.overrides import replaced_file
+from vllm_graft.install.overrides import new_file_notes, replaced_file
+from vllm_graft.install.snapshot import Snapshot
 from vllm_graft.kit import Kit, Override
-from vllm_graft.kit.lock import LOCK_FILE, format_pins, read_pins
+from vllm_graft.kit.folders import PATCHES_DIR, is_kit
+from vllm_graft.kit.lock import LOCK_FILE, Pins, format_pins, read_pins
+from vllm_graft.kit.series import SERIES_FILE
+from vllm_graft.kit.text import encode
 
 
 @dataclass(frozen=True)
@@ -29,17 +34,21 @@ def pin(install: Install, kit: Kit, warn: Warn) -> list[Pinned]:
     old = read_pins(kit.root)
     before = {path: sha256 for (pinned, path), sha256 in old.items() if pinned == release}
     after: dict[str, str] = {}
+    problems: list[Problem] = []
     with reading(install, warn) as stock:
         for override in (c for c in kit.changes_for(release) if isinstance(c, Override)):
             try:
-                replaced = replaced_file(stock, override, old)
+                if sha256 := _stock_hash(stock, override, old, warn):
+                    after[override.target] = sha256
             except GraftError as error:
-                raise error.within(change=override.name) from None
-            if replaced:
-                after[override.target] = replaced.sha256
-            if stock.differs_from_wheel(override.target):
-                warn(f"{override.target} is not as vLLM's wheel shipped it; it is pinned as it is")
-    if after != before:
+                problems += error.within(change=override.name).problems
+    if problems:
+        raise GraftError(*problems)
+    loose_diffs = [diff.name for diff in kit.diffs if not diff.name.startswith(f"{PATCHES_DIR}/")]
+    if loose_diffs and not (kit.root / SERIES_FILE).exists():
+        # Beside a later patches/, only a series tells a kit's diffs from downloads.
+        _replace(kit.root / SERIES_FILE, encode("".join(f"{name}\n" for name in loose_diffs)))
+    if after != before or not is_kit(kit.root):
         others = {key: sha256 for key, sha256 in old.items() if key[0] != release}
         pins = others | {(release, path): sha256 for path, sha256 in after.items()}
         _replace(kit.root / LOCK_FILE, format_pins(pins))
@@ -49,6 +58,23 @@ def pin(install: Install, kit: Kit, warn: Warn) -> list[Pinned]:
     ]
 
 
+def _stock_hash(stock: Snapshot, override: Override, pins: Pins, warn: Warn) -> str | None:
+    """That of the file which the override replaces, if it replaces one."""
+    path = override.target
+    replaced = replaced_file(stock, override, pins)
+    if replaced is None:
+        for note in new_file_notes(stock, override):
+            warn(f"{override.name}: {note}")
+        return None
+    if not stock.differs_from_wheel(path):
+        return replaced.sha256
+    if replaced.data == override.content:
+        warn(f"{path} was copied over by hand; the file that vLLM's wheel shipped is pinned")
+        return stock.stock_record.sha256_of(path)
+    warn(f"{path} is not as vLLM's wheel shipped it; it is pinned as it is")
+    return replaced.sha256
+
+
 def _state(before: str | None, after: str | None) -> str:
     if before == after:
         return "unchanged"
@@ -56,11 +82,15 @@ def _state(before: str | None, after: str | None) -> str:
 
 
 def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.new")
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
         if path.exists():
-            shutil.copymode(path, draft)
+            draft.chmod(stat.S_IMODE(path.stat().st_mode))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

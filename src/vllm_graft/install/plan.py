@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from vllm_graft.errors import GraftError, Problem
-from vllm_graft.install.checks import check_result
+from vllm_graft.install.checks import check_result, compiles
 from vllm_graft.install.diffs import lay_diff
 from vllm_graft.install.loader import lay_loader
 from vllm_graft.install.overrides import extends_stock, lay_override
@@ -36,30 +36,35 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
     tree = Overlay(stock)
     applied: list[AppliedChange] = []
     problems: list[Problem] = []
+    first_failures: dict[str, str] = {}
     extended: set[str] = set()
+    versions: dict[str, list[tuple[str, File | None]]] = {}
     for change in kit.changes_for(release):
         attempt = Overlay(tree)
         notes: list[str] = []
         try:
             if isinstance(change, Override):
-                lay_override(attempt, change, release, pins)
+                notes = lay_override(attempt, change, release, pins)
                 if extends_stock(change):
                     extended.add(change.target)
             elif isinstance(change, Diff):
                 notes = lay_diff(attempt, change, extended)
         except GraftError as error:
             found = error.within(change=change.name).problems
-            problems += [_after(problems, problem) for problem in found]
+            problems += [_after(first_failures, problem) for problem in found]
+            first_failures = {p.file: change.name for p in found if p.file} | first_failures
             continue
         tree.changed.update(attempt.changed)
         paths = sorted(attempt.changed)
+        for path in paths:
+            versions.setdefault(path, []).append((change.name, attempt.changed[path]))
         applied.append(AppliedChange(change.name, change.form, change.sha256, paths, notes))
 
-    for path, name in {path: c.name for c in applied for path in c.files}.items():
+    for path, history in versions.items():
         try:
             check_result(tree, path)
         except GraftError as error:
-            problems += error.within(change=name).problems
+            problems += error.within(change=_culprit(path, history)).problems
     if problems:
         raise GraftError(*problems)
 
@@ -68,12 +73,22 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
     return Plan(release, digest_of(kit, release), applied, files, source_hashes(PACKAGE_DIR))
 
 
-def _after(earlier: list[Problem], problem: Problem) -> Problem:
+def _culprit(path: str, history: list[tuple[str, File | None]]) -> str:
+    """The change since which a file has not compiled, or else the last to touch it."""
+    culprit = history[-1][0]
+    for name, file in reversed(history):
+        if file is None or compiles(file, path):
+            break
+        culprit = name
+    return culprit
+
+
+def _after(first_failures: dict[str, str], problem: Problem) -> Problem:
     """A change may fail only because it builds on one that failed before it."""
-    cause = next((p for p in earlier if problem.file and p.file == problem.file), None)
+    cause = first_failures.get(problem.file or "")
     if cause is None:
         return problem
-    hint = f"fix {cause.change} first, as this may depend on it, then run `graft apply --dry-run`"
+    hint = f"fix {cause} first, as this may depend on it, then run `graft apply --dry-run`"
     return replace(problem, hint=hint)
 
 

@@ -6,27 +6,32 @@ import base64
 import csv
 import hashlib
 import io
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from vllm_graft.install.bytecode import source_of
 from vllm_graft.kit.text import encode
 
 Displaced = Sequence[tuple[int, str]]
 """Rows taken out of a RECORD, each with the index that it had."""
+
+_HASH_FIELD = re.compile(r",sha256=([\w-]{43})[=,]", re.ASCII)
 
 
 class Record:
     """The rows of a RECORD, each exactly as its installer wrote it."""
 
     def __init__(self, rows: Iterable[str]) -> None:
-        self._rows = [(_path(row), row) for row in rows]
-        self._by_path = dict(self._rows)
+        self._rows = list(rows)
+        self._paths = [_quoted_path(r) if r[0] == '"' else r.partition(",")[0] for r in self._rows]
+        self._by_path = dict(zip(self._paths, self._rows, strict=True))
 
     @classmethod
     def parse(cls, data: bytes) -> Record:
         return cls(io.StringIO(data.decode("utf-8", "surrogateescape"), newline=""))
 
     def __bytes__(self) -> bytes:
-        return encode("".join(row for _, row in self._rows))
+        return encode("".join(self._rows))
 
     def __contains__(self, path: str) -> bool:
         return path in self._by_path
@@ -34,17 +39,26 @@ class Record:
     def paths(self) -> list[str]:
         return list(self._by_path)
 
-    def bytecode_paths(self) -> list[str]:
-        return [path for path in self._by_path if path.endswith(".pyc")]
+    def bytecode_of(self, sources: Collection[str]) -> list[str]:
+        folders = {source.rpartition("/")[0] for source in sources}
+        folders |= {f"{folder}/__pycache__" for folder in folders}
+        near = (p for p in self._paths if p.endswith(".pyc") and p.rpartition("/")[0] in folders)
+        return [path for path in near if source_of(path) in sources]
+
+    def sha256_of(self, path: str) -> str | None:
+        field = _HASH_FIELD.search(self._by_path.get(path, ""))
+        return base64.urlsafe_b64decode(f"{field[1]}=").hex() if field else None
 
     def vouches_for(self, path: str, data: bytes) -> bool:
         return _hash_field(data) in self._by_path.get(path, "")
 
     def contradicts(self, path: str, data: bytes) -> bool:
-        return ",sha256=" in self._by_path.get(path, "") and not self.vouches_for(path, data)
+        return self.sha256_of(path) is not None and not self.vouches_for(path, data)
 
     def rows_of(self, paths: Collection[str]) -> Displaced:
-        return [(index, row) for index, (path, row) in enumerate(self._rows) if path in paths]
+        return [
+            (index, self._rows[index]) for index, path in enumerate(self._paths) if path in paths
+        ]
 
     def with_files(self, files: Mapping[str, bytes | None]) -> bytes:
         """With these files' rows made true, at the top. None is a file that is gone."""
@@ -63,17 +77,17 @@ class Record:
         return Record(rows)
 
     def _without(self, paths: Collection[str]) -> list[str]:
-        return [row for path, row in self._rows if path not in paths]
+        return [row for path, row in zip(self._paths, self._rows, strict=True) if path not in paths]
 
     def _format(self, rows: Iterable[Sequence[object]]) -> bytes:
-        uses_crlf = bool(self._rows) and self._rows[0][1].endswith("\r\n")
+        uses_crlf = bool(self._rows) and self._rows[0].endswith("\r\n")
         text = io.StringIO()
         csv.writer(text, lineterminator="\r\n" if uses_crlf else "\n").writerows(rows)
         return encode(text.getvalue())
 
 
-def _path(row: str) -> str:
-    return next(csv.reader([row]))[0] if row.startswith('"') else row.partition(",")[0]
+def _quoted_path(row: str) -> str:
+    return next(csv.reader([row]))[0]
 
 
 def _hash_field(data: bytes) -> str:

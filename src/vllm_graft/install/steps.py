@@ -28,11 +28,16 @@ def steps_to(snapshot: Snapshot, plan: Plan | None) -> list[Step]:
     wanted |= {path: snapshot.read(path) for path in snapshot.managed if path not in ours}
     wanted |= ours
 
+    restored: dict[str | None, list[Step]] = {}
+    for path, file in wanted.items():
+        if file:
+            restored.setdefault(source_of(path), []).append(Step(path, file))
+
     steps: list[Step] = []
     sources = (path for path in wanted if source_of(path) is None)
     for path in sorted(sources, key=lambda path: (_phase(path, reverting=plan is None), path)):
         file = wanted[path]
-        stock_bytecode = [Step(p, f) for p, f in wanted.items() if f and source_of(p) == path]
+        stock_bytecode = restored.get(path, [])
         if not _is_in_place(file, snapshot.disk.read(path)) or stock_bytecode:
             stale = bytecode_on_disk(snapshot.install.site, path)
             steps += [*(Step(cached, None) for cached in stale), Step(path, file), *stock_bytecode]
@@ -43,7 +48,7 @@ def _our_files(snapshot: Snapshot, plan: Plan) -> dict[str, File | None]:
     """The plan's files, the originals that they displace, and the state that ties them together."""
     files = dict(plan.files)
     # Bytecode that the installer recorded is part of the stock tree, and comes back with it.
-    files |= {p: None for p in snapshot.stock_record.bytecode_paths() if source_of(p) in plan.files}
+    files |= dict.fromkeys(snapshot.stock_record.bytecode_of(plan.files))
 
     managed: dict[str, ManagedFile] = {}
     originals: dict[str, File | None] = {}

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from pathlib import PurePosixPath
+from collections.abc import Iterator, Sequence
 
 from vllm_graft.errors import GraftError, refusal
-from vllm_graft.install.tree import Tree
+from vllm_graft.install.tree import Tree, is_folder
 from vllm_graft.kit.diff import FileEdit
 from vllm_graft.runtime.layout import KEPT_SUFFIX, RUNTIME_DIR, TRANSACTION_DIR
 
 _SIDE_PREFIX = re.compile(r"[abiwco]|old|new|orig|vllm-.+")
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _BACKUP_SUFFIX = re.compile(r"(\.orig|\.bak|\.old|\.new|~)$")
+_LITTER_SUFFIXES = (".orig", ".rej", ".bak", "~", ".pyc")
 _NOT_SHIPPED = ("tests", "docs", "examples", "benchmarks", "tools", "docker")
 _COMPILED = ("csrc", "cmake", "rust", "CMakeLists.txt")
+_LONGEST_PART_BYTES = 240
 _DROP_IT = "take that file out of the diff, then run `graft apply`"
 
 
@@ -24,27 +25,48 @@ class Targets:
 
     def __init__(self, tree: Tree, edits: Sequence[FileEdit]) -> None:
         self._tree = tree
-        self._from_repository = any("vllm" in _parts(edit.name) for edit in edits)
+        sound = [edit for edit in edits if all(map(_is_sound, _names(edit)))]
+        self._roots = {root for edit in sound for root in self._roots_in(edit)}
+        paths = [self._split(name)[0] for edit in sound for name in _names(edit)[:1]]
+        names_vllm = any("vllm" in parts for parts in paths)
+        outside = [parts[0] in _NOT_SHIPPED for parts in paths]
+        self._from_package = not names_vllm and any(
+            self._tree.read(_in_package(parts))
+            for parts, is_outside in zip(paths, outside, strict=True)
+            if not is_outside or all(outside)
+        )
+        self._from_repository = names_vllm or (any(outside) and not self._from_package)
 
     def of(self, edit: FileEdit) -> str | None:
         """The path that an edit within one file changes. None if wheels leave that file out."""
-        names = [name for name in (edit.new_name, edit.old_name) if name]
-        names = [name for name in names if "vllm" in _parts(name)] or names
-        paths = [self.named(name) for name in names]
-        return next((path for path in paths if path and self._tree.read(path)), paths[0])
+        names = _names(edit)
+        for name in names:
+            _require_sound(name)
+        if all(name.endswith(_LITTER_SUFFIXES) for name in names):
+            return None
+        paths: list[str | None] = []
+        errors: list[GraftError] = []
+        for name in [name for name in names if "vllm" in _parts(name)] or names:
+            try:
+                paths.append(self.named(name))
+            except GraftError as error:
+                errors.append(error)
+        existing = next((path for path in paths if path and self._tree.read(path)), None)
+        if errors and not existing:
+            raise errors[0]
+        return existing or paths[0]
 
     def named(self, name: str) -> str | None:
-        parts = _parts(name)
-        if not parts or ".." in parts or "\0" in name:
-            raise refusal("this path leaves the package", _DROP_IT, file=name)
-        top, relative = parts[0], "/".join(["vllm", *parts])
-        if top == "vllm" or (_is_absolute(name) and "vllm" in parts and not _in_site(name)):
+        _require_sound(name)
+        parts, is_absolute = self._split(name)
+        top, relative = parts[0], _in_package(parts)
+        if top == "vllm" or (is_absolute and "vllm" in parts and not _in_site(name)):
             return self._below_vllm(parts)
-        if _is_absolute(name):
+        if is_absolute:
             raise _outside_package(name)
-        if not self._from_repository and self._tree.read(relative):
+        if self._from_package and (self._tree.read(relative) or self._has_folder(top)):
             return relative
-        if top in _COMPILED:
+        if top in _COMPILED or top.endswith(".cmake"):
             raise refusal(
                 "this is compiled into vLLM, and a wheel cannot take the change",
                 f"build vLLM from source with this diff, or {_DROP_IT}",
@@ -54,42 +76,80 @@ class Targets:
             return None
         if "vllm" in parts:
             return self._below_vllm(parts)
-        if not self._from_repository and (len(parts) == 1 or any(self._tree.paths(f"vllm/{top}"))):
+        if not self._from_repository and (len(parts) == 1 or self._has_folder(top)):
             return relative
         raise _outside_package(name)
 
+    def display_name(self, name: str) -> str:
+        return "/".join(self._split(name)[0])
+
+    def _roots_in(self, edit: FileEdit) -> Iterator[tuple[str, ...]]:
+        """The folders that the diff was made in, such as quilt's `fork.orig` and `fork`."""
+        sides = [_parts(name) for name in _names(edit) if not _in_site(name)]
+        for parts in sides:
+            if parts[0] not in _NOT_SHIPPED and "vllm" in parts[1:]:
+                path = self._below_vllm(parts)
+                if self._tree.read(path):
+                    yield tuple(parts[: -len(path.split("/"))])
+        if len(sides) == 2 and not (edit.renames or edit.copies):
+            (new_top, *new), (old_top, *old) = sides
+            if new and new == old and new_top != old_top and "vllm" not in (new_top, old_top):
+                yield from ((new_top,), (old_top,))
+
+    def _split(self, name: str) -> tuple[list[str], bool]:
+        """A name's parts below the diff's root, and whether they still start at the disk's."""
+        parts = _parts(name)
+        if self._roots and not (parts[0] == "vllm" and self._tree.read("/".join(parts))):
+            for length in reversed(range(1, len(parts))):
+                if tuple(parts[:length]) in self._roots:
+                    return parts[length:], False
+        return parts, name.startswith("/") or _in_site(name)
+
     def _below_vllm(self, parts: list[str]) -> str:
         """Cut a path at `vllm`. A checkout of that name holds the package of that name."""
-        starts = [index for index, part in enumerate(parts[:-1]) if part == "vllm"] or [0]
-        paths = ["/".join(parts[start:]) for start in starts]
-        fallback = next(path for path in paths if not path.startswith("vllm/vllm/"))
+        starts = [index for index, part in enumerate(parts[:-1]) if part == "vllm"]
+        paths = ["/".join(parts[start:]) for start in starts or [len(parts) - 1]]
+        fallback = next((p for p in paths if not p.startswith("vllm/vllm/")), paths[-1])
         return next((path for path in paths if self._tree.read(path)), fallback)
 
-
-def display_name(name: str) -> str:
-    return "/".join(_parts(name))
+    def _has_folder(self, name: str) -> bool:
+        return is_folder(self._tree, f"vllm/{name}")
 
 
 def require_patchable(path: str) -> None:
-    """Refuse the paths that graft itself writes."""
+    """Refuse the paths that graft or Python itself writes."""
+    _require_sound(path)
     ours = f"{path}/".startswith((f"{RUNTIME_DIR}/", f"{TRANSACTION_DIR}/"))
-    if ours or path.endswith((KEPT_SUFFIX, ".pyc")) or not path.startswith("vllm/"):
+    is_bytecode = path.endswith(".pyc") or "/__pycache__/" in f"{path}/"
+    if ours or is_bytecode or path.endswith(KEPT_SUFFIX) or not path.startswith("vllm/"):
         hint = "change the module's own path instead, then run `graft apply`"
         raise refusal("a kit cannot change this path", hint, file=path)
 
 
-def missing_target(tree: Tree, path: str) -> GraftError:
-    """The error for a file that the release lacks, with the places it may have gone."""
-    wanted = PurePosixPath(path)
-    as_package = f"{wanted.with_suffix('')}/__init__.py"
-    likely = [p for p in tree.paths() if p == as_package or p.endswith(f"/{wanted.name}")]
-    likely.sort(key=lambda p: (p != as_package, len(set(wanted.parts) ^ set(p.split("/"))), p))
-    where = f"it may have moved to {' or '.join(likely[:3])}" if likely else "it may have moved"
-    return refusal(
-        f"this release has no such file; {where}. That does not mean the change is upstream",
-        "point the change at the file that now holds this code, then run `graft apply --dry-run`",
-        file=path,
-    )
+def _names(edit: FileEdit) -> list[str]:
+    """The new name and the old, without the suffix that tells a backup from its file."""
+    names = [name for name in (edit.new_name, edit.old_name) if name is not None]
+    if len({name.rpartition("/")[2] for name in names}) == 2 and not (edit.renames or edit.copies):
+        return [_BACKUP_SUFFIX.sub("", name) for name in names]
+    return names
+
+
+def _is_sound(name: str) -> bool:
+    return _fault_in(name) is None
+
+
+def _require_sound(name: str) -> None:
+    if fault := _fault_in(name):
+        raise refusal(fault, _DROP_IT, file=name)
+
+
+def _fault_in(name: str) -> str | None:
+    parts = _parts(name)
+    if not parts or ".." in parts:
+        return "this path leaves the package"
+    if not all(part.isprintable() and len(part.encode()) <= _LONGEST_PART_BYTES for part in parts):
+        return "this cannot be the name of a file in a wheel"
+    return None
 
 
 def _outside_package(name: str) -> GraftError:
@@ -97,16 +157,16 @@ def _outside_package(name: str) -> GraftError:
     return refusal("this is not part of the vllm package", hint, file=name)
 
 
+def _in_package(parts: list[str]) -> str:
+    return "/".join(["vllm", *parts])
+
+
 def _in_site(name: str) -> bool:
     return any(folder in name.split("/") for folder in _SITE_FOLDERS)
 
 
-def _is_absolute(name: str) -> bool:
-    return name.startswith("/") or _in_site(name)
-
-
 def _parts(name: str) -> list[str]:
-    parts = [part for part in _BACKUP_SUFFIX.sub("", name).split("/") if part not in ("", ".")]
+    parts = [part for part in name.split("/") if part not in ("", ".")]
     sites = [index for index, part in enumerate(parts) if part in _SITE_FOLDERS]
     if sites:
         return parts[sites[-1] + 1 :]

@@ -7,7 +7,8 @@ import os
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from vllm_graft.errors import refusal
@@ -22,7 +23,7 @@ class File:
     mtime_ns: int | None = None
     link: str | None = None
 
-    @property
+    @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
 
@@ -44,12 +45,18 @@ class Tree(Protocol):
         ...
 
 
+def is_folder(tree: Tree, path: str) -> bool:
+    return any(tree.paths(path))
+
+
 class Disk:
     """The tree as it is now. Each file is read once, so a plan sees one version of it."""
 
     def __init__(self, site: Path) -> None:
         self.site = site
         self._files: dict[str, File | None] = {}
+        self._listings: dict[str, list[str]] = {}
+        self._real_folders = {""}
 
     def read(self, path: str) -> File | None:
         if path not in self._files:
@@ -57,27 +64,35 @@ class Disk:
         return self._files[path]
 
     def paths(self, folder: str = "vllm") -> Iterable[str]:
-        for parent, _, names in os.walk(self.site / folder):
-            prefix = Path(parent).relative_to(self.site).as_posix()
-            yield from (f"{prefix}/{name}" for name in names)
+        if folder not in self._listings:
+            top = f"{self.site}/{folder}"
+            self._listings[folder] = [
+                f"{folder}{parent.removeprefix(top)}/{name}"
+                for parent, _, names in os.walk(top)
+                for name in names
+            ]
+        return self._listings[folder]
 
     def _load(self, path: str) -> File | None:
-        for parent in PurePosixPath(path).parents[:-1]:
-            if (self.site / parent).is_symlink():
+        folder = path
+        while (folder := folder.rpartition("/")[0]) not in self._real_folders:
+            if os.path.islink(f"{self.site}/{folder}"):
                 raise refusal(
-                    f"{parent} is a symlink, so a write here would leave the package",
+                    f"{folder} is a symlink, so a write here would leave the package",
                     "replace the link with a copy of its folder, then run `graft apply`",
                     file=path,
                 )
-        full = self.site / path
+        self._real_folders.add(path.rpartition("/")[0])
+        full = f"{self.site}/{path}"
         try:
-            status = full.stat()
+            status = os.stat(full)
         except (FileNotFoundError, NotADirectoryError):
             return None
         if not stat.S_ISREG(status.st_mode):
             return None
-        link = os.readlink(full) if full.is_symlink() else None
-        return File(full.read_bytes(), stat.S_IMODE(status.st_mode), status.st_mtime_ns, link)
+        link = os.readlink(full) if os.path.islink(full) else None
+        with open(full, "rb") as stream:
+            return File(stream.read(), stat.S_IMODE(status.st_mode), status.st_mtime_ns, link)
 
 
 class Overlay:

@@ -7,10 +7,11 @@ from itertools import takewhile
 
 from vllm_graft.errors import refusal
 from vllm_graft.kit.model import Header
-from vllm_graft.kit.releases import is_release
-from vllm_graft.kit.text import decode
+from vllm_graft.kit.releases import is_release, release_of
+from vllm_graft.kit.text import decode, without_comment
 
-_FIELD = re.compile(r"([A-Za-z][\w-]*)\s*:(.*)")
+_FIELD = re.compile(r"\s*([A-Za-z][\w-]*)\s*:(.*)")
+_FIRST_FILE = re.compile(r"(^|[\r\n])(diff --git |\+\+\+ )")
 _COMMENT_MARK = re.compile(r"^# ?")
 _MAIL_TAG = re.compile(r"^\[PATCH[^]]*\]\s*")
 
@@ -18,18 +19,24 @@ _MAIL_TAG = re.compile(r"^\[PATCH[^]]*\]\s*")
 def override_header(content: bytes) -> Header:
     """The fields in a module's leading comment block."""
     lines = decode(content).splitlines()
-    return _header(takewhile(lambda line: line.startswith("#") or not line.strip(), lines))
+    return _header(takewhile(lambda line: line.strip()[:1] in "#", lines))
 
 
 def diff_header(content: bytes) -> Header:
     """The fields in the text before a diff's first file."""
-    lines = decode(content).splitlines()
-    return _header(takewhile(lambda line: not line.startswith(("diff --git ", "+++ ")), lines))
+    text = decode(content)
+    first_file = _FIRST_FILE.search(text)
+    return _header(text[: first_file.start() if first_file else None].splitlines())
 
 
 def _header(lines: Iterable[str]) -> Header:
     fields = _fields(lines)
-    releases = tuple(fields.get("releases", "").replace(",", " ").split())
+
+    def value(name: str) -> str:
+        return "\n".join(filter(None, map(without_comment, fields.get(name, "").split("\n"))))
+
+    listed = re.sub("[,;]", " ", value("releases")).split()
+    releases = tuple(release_of(release.lower().removeprefix("v")) for release in listed)
     for release in releases:
         if not is_release(release):
             raise refusal(
@@ -39,25 +46,28 @@ def _header(lines: Iterable[str]) -> Header:
     subject = _MAIL_TAG.sub("", fields.get("subject", "").replace("\n", " "))
     return Header(
         description=fields.get("description", subject),
-        kind=fields.get("kind", "").lower(),
+        kind=value("kind").lower(),
         upstream=fields.get("upstream", "").replace("\n", " "),
-        proof=fields.get("proof", ""),
+        proof=value("proof"),
         releases=releases,
     )
 
 
 def _fields(lines: Iterable[str]) -> dict[str, str]:
+    """Fields may be in comments. Among fields that are not, a comment is passed over."""
     values: dict[str, list[str]] = {}
-    current: list[str] = []
+    current: list[str] | None = None
+    in_comment, depth = False, 0
     for raw in lines:
-        line = _COMMENT_MARK.sub("", raw).rstrip()
-        if field := _FIELD.fullmatch(line):
-            current = [field[2].strip()]
-            values.setdefault(field[1].lower(), current)
-        elif line[:1].isspace():
+        line, marks = _COMMENT_MARK.subn("", raw.rstrip())
+        indent = len(line) - len(line.lstrip())
+        if current is not None and indent > depth and bool(marks) == in_comment:
             current.append("" if line.strip() == "." else line)
-        else:
-            current = []
+        elif field := _FIELD.fullmatch(line):
+            current, in_comment, depth = [field[2].strip()], bool(marks), indent
+            values.setdefault(field[1].lower(), current)
+        elif in_comment or not marks:
+            current = None
     return {
         name: "\n".join([first, textwrap.dedent("\n".join(rest))]).strip()
         for name, (first, *rest) in values.items()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from vllm_graft.errors import refusal
+from vllm_graft.kit.diff import FileEdit, parse_diff
 from vllm_graft.kit.releases import release_order
 
 
@@ -58,22 +59,41 @@ class Override(Change):
 
     target: str
 
+    @property
+    def is_loose(self) -> bool:
+        """Whether its path in the kit leaves `vllm/` implied."""
+        return not f"/{self.name}".endswith(f"/{self.target}")
+
 
 @dataclass(frozen=True)
 class Diff(Change):
-    """A unified diff, or a mailbox of them."""
+    """A unified diff, or a mailbox of them. Its `series` may ask for it in reverse."""
 
     form = "diff"
+
+    reverse: bool = False
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(b"-R\0" * self.reverse + self.content).hexdigest()
+
+    def edits(self) -> list[FileEdit]:
+        edits = parse_diff(self.content)
+        return [edit.inverse() for edit in reversed(edits)] if self.reverse else edits
 
 
 @dataclass(frozen=True)
 class Kit:
-    """Every release's changes. Within each tuple, shared changes come first."""
+    """Every release's changes. Within each tuple, shared changes come first.
+
+    `disabled` names the diffs that are commented out of a `series`.
+    """
 
     root: Path
     releases: frozenset[str]
     overrides: tuple[Override, ...]
     diffs: tuple[Diff, ...]
+    disabled: tuple[str, ...] = ()
 
     def changes_for(self, release: str) -> tuple[Change, ...]:
         """The changes in the order they apply. A release's override displaces a shared one."""
@@ -81,8 +101,7 @@ class Kit:
             known = sorted(self.releases, key=release_order)
             raise refusal(
                 f"this kit is for vLLM {', '.join(known)}, not {release}",
-                f"install vllm=={known[-1]}, or add the folder patches/{release}/ to the kit "
-                "and run `graft pin`",
+                f"install vllm=={known[-1]}, or carry the kit over with `graft rebase {release}`",
             )
         overrides = {o.target: o for o in self.overrides if o.applies_to(release)}
         return (*overrides.values(), *(d for d in self.diffs if d.applies_to(release)))

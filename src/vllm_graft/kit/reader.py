@@ -1,25 +1,31 @@
-"""Finds a kit and reads its folders."""
+"""Finds a kit and reads its files."""
 
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
+from vllm_graft.kit import folders
+from vllm_graft.kit.folders import OVERRIDES_DIR, PATCHES_DIR, is_kit, is_note
 from vllm_graft.kit.header import diff_header, override_header
+from vllm_graft.kit.limits import MAX_BYTES, require_size
 from vllm_graft.kit.model import Diff, Header, Kit, Override
-from vllm_graft.kit.releases import is_release, release_order
-from vllm_graft.kit.series import SERIES_FILE, is_diff_name, order_by_series
+from vllm_graft.kit.releases import release_order
+from vllm_graft.kit.series import SERIES_FILE, Series, is_diff_name, read_series
 from vllm_graft.kit.text import decode
 
-OVERRIDES_DIR = "vendor_overrides"
-PATCHES_DIR = "patches"
+__all__ = [
+    "OVERRIDES_DIR",
+    "PACKAGE_DIR",
+    "PATCHES_DIR",
+    "default_kit",
+    "is_kit",
+    "read_kit",
+    "shipped_kit",
+]
+
 PACKAGE_DIR = Path(__file__).absolute().parents[1]
-
-_LITTER_SUFFIXES = ("~", ".orig", ".rej", ".bak", ".pyc")
-_NOTE_SUFFIXES = (".md", ".rst")
-
-
-def is_kit(folder: Path) -> bool:
-    return (folder / OVERRIDES_DIR).is_dir() or (folder / PATCHES_DIR).is_dir()
 
 
 def shipped_kit() -> Path:
@@ -34,93 +40,109 @@ def default_kit() -> Path:
 
 
 def read_kit(root: Path) -> Kit:
-    if not is_kit(root):
-        raise UsageError(
-            Problem(
-                f"{root} is not a kit: it has neither {OVERRIDES_DIR}/ nor {PATCHES_DIR}/",
-                "pass --kit with the folder that holds one of them",
-            )
-        )
-    releases = {
-        entry.name
-        for folder in (OVERRIDES_DIR, PATCHES_DIR)
-        for entry in (root / folder).glob("*")
-        if entry.is_dir() and is_release(entry.name)
-    }
-    scopes = (None, *sorted(releases, key=release_order))
-    kit = Kit(
-        root=root,
-        releases=frozenset(releases),
-        overrides=tuple(o for release in scopes for o in _overrides(root, release)),
-        diffs=tuple(d for release in scopes for d in _diffs(root, release)),
-    )
-    for change in (*kit.overrides, *kit.diffs):
+    """A folder in the kit's layout, a quilt folder, or a plain folder of overrides or diffs."""
+    releases = tuple(sorted(folders.release_folders(root), key=release_order))
+    overrides = [_override(root, n, None, t) for n, t in folders.loose_overrides(root).items()]
+    listings: list[tuple[str, str | None, list[str]]] = [("", None, folders.loose_diff_files(root))]
+    for release in (None, *releases):
+        below, skip = (f"{release}/", ()) if release else ("", releases)
+        overrides += _overrides(root, f"{OVERRIDES_DIR}/{below}", release, skip)
+        prefix = f"{PATCHES_DIR}/{below}"
+        listings.append((prefix, release, list(folders.files(root / prefix, skip))))
+    diffs: list[Diff] = []
+    disabled: list[str] = []
+    for prefix, release, files in listings:
+        series = _series(root, prefix, files)
+        diffs += (_diff(root, prefix + n, release, n in series.reverse) for n in series.names)
+        disabled += (prefix + name for name in series.disabled)
+    if not (overrides or diffs or is_kit(root)):
+        what = "holds neither diffs nor overrides" if root.is_dir() else "is not a folder"
+        hint = f"pass --kit with the folder that holds {PATCHES_DIR}/ or {OVERRIDES_DIR}/"
+        raise UsageError(Problem(f"{root} is not a kit: it {what}", hint))
+    for change in (*overrides, *diffs):
         if change.release and not change.applies_to(change.release):
             raise refusal(
                 f"its Releases field leaves out {change.release}, so it would never apply",
                 "correct or remove that field, then run `graft apply`",
                 change=change.name,
             )
-    return kit
+    return Kit(root, frozenset(releases), tuple(overrides), tuple(diffs), tuple(disabled))
 
 
-def _overrides(root: Path, release: str | None) -> Iterator[Override]:
-    folder = f"{OVERRIDES_DIR}/{release}" if release else OVERRIDES_DIR
-    for target in _files(root / folder, skip_releases=release is None):
-        name = f"{folder}/{target}"
-        if target.startswith("vllm/"):
-            content = (root / name).read_bytes()
-            is_module = target.endswith(".py")
-            header = _read_header(override_header, name, content) if is_module else Header()
-            yield Override(name, release, header, content, target)
-        elif not _is_note(target):
+def _overrides(
+    root: Path, prefix: str, release: str | None, skip: tuple[str, ...]
+) -> Iterator[Override]:
+    files = list(folders.files(root / prefix, skip))
+    implies_vllm = not any("vllm" in file.split("/")[:-1] for file in files)
+    for file in files:
+        if file.startswith("vllm/"):
+            yield _override(root, prefix + file, release, file)
+        elif implies_vllm and not is_note(file):
+            yield _override(root, prefix + file, release, f"vllm/{file}")
+        elif not is_note(file):
             raise refusal(
                 "an override must sit at its path under vllm/",
                 f"move it into {OVERRIDES_DIR}/vllm/ or {OVERRIDES_DIR}/RELEASE/vllm/, "
                 "then run `graft pin`",
-                change=name,
+                change=prefix + file,
             )
 
 
-def _diffs(root: Path, release: str | None) -> Iterator[Diff]:
-    folder = f"{PATCHES_DIR}/{release}" if release else PATCHES_DIR
-    files = list(_files(root / folder, skip_releases=release is None))
+def _override(root: Path, name: str, release: str | None, target: str) -> Override:
+    with _reading(name):
+        _size(root / name)
+        content = (root / name).read_bytes()
+        header = override_header(content) if target.endswith(".py") else Header()
+    return Override(name, release, header, content, target)
+
+
+def _series(root: Path, prefix: str, files: list[str]) -> Series:
     if SERIES_FILE in files:
-        ordered = order_by_series((root / folder / SERIES_FILE).read_bytes(), files, folder)
+        series = read_series(_read_small(root, prefix + SERIES_FILE), files, prefix)
     else:
-        ordered = [file for file in files if is_diff_name(file) and "/" not in file]
-    for file in sorted(set(files) - set(ordered)):
-        if not _is_note(file) and "\n@@" in decode((root / folder / file).read_bytes()):
+        series = Series([file for file in files if is_diff_name(file) and "/" not in file])
+    for file in sorted(set(files) - {*series.names, *series.disabled}):
+        if not is_note(file) and _looks_like_a_diff(root / prefix / file):
             raise refusal(
                 "this looks like a diff, but its name or folder means that it would never apply",
-                f"make it {folder}/NAME.patch or list it in {folder}/{SERIES_FILE}, "
+                f"make it {prefix}NAME.patch or list it in {prefix}{SERIES_FILE}, "
                 "then run `graft apply`",
-                change=f"{folder}/{file}",
+                change=prefix + file,
             )
-    for file in ordered:
-        name = f"{folder}/{file}"
-        content = (root / name).read_bytes()
-        yield Diff(name, release, _read_header(diff_header, name, content), content)
+    return series
 
 
-def _files(folder: Path, *, skip_releases: bool = False) -> Iterator[str]:
-    """Paths below `folder`, by name, without what editors and Python leave behind."""
-    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-        name = entry.name
-        if name.startswith(".") or name == "__pycache__" or name.endswith(_LITTER_SUFFIXES):
-            continue
-        if not entry.is_dir():
-            yield name
-        elif not (skip_releases and is_release(name)):
-            yield from (f"{name}/{below}" for below in _files(entry))
+def _diff(root: Path, name: str, release: str | None, reverse: bool) -> Diff:
+    content = _read_small(root, name)
+    with _reading(name):
+        return Diff(name, release, diff_header(content), content, reverse)
 
 
-def _is_note(path: str) -> bool:
-    return path.endswith(_NOTE_SUFFIXES) or Path(path).stem.upper() in ("README", "LICENSE")
+def _looks_like_a_diff(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        text = decode(stream.read(MAX_BYTES))
+    return "\n@@" in text and "\n+++ " in text
 
 
-def _read_header(read: Callable[[bytes], Header], name: str, content: bytes) -> Header:
+def _read_small(root: Path, name: str) -> bytes:
+    with _reading(name):
+        require_size(_size(root / name))
+        return (root / name).read_bytes()
+
+
+def _size(path: Path) -> int:
+    """Refuses a pipe or a device, which could be read for ever."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise refusal("this is not a regular file", "remove it, then run `graft apply`")
+    return status.st_size
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        return read(content)
+        yield
     except GraftError as error:
         raise error.within(change=name) from None

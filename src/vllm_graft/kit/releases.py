@@ -2,11 +2,12 @@
 
 import re
 
-_RELEASE = re.compile(r"\d+(\.\d+)+((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?")
+_RELEASE = re.compile(r"\d+(\.\d+)+((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?", re.ASCII)
+_LONGEST = 64
 
 
 def is_release(name: str) -> bool:
-    return _RELEASE.fullmatch(name) is not None
+    return len(name) <= _LONGEST and _RELEASE.fullmatch(name) is not None
 
 
 def release_of(version: str) -> str:

@@ -1,0 +1,29 @@
+"""How large one diff may be. All that changed from vLLM 0.34.0 to 0.35.0 is within them."""
+
+from vllm_graft.errors import refusal
+
+MAX_BYTES = 32 << 20
+MAX_HUNKS = 50_000
+MAX_FILES = 10_000
+MAX_NAME_LENGTH = 1024
+# Of two lines, in placing one file's hunks.
+MAX_COMPARISONS = 10_000_000
+
+_SPLIT = "split it into smaller diffs, then run `graft apply`"
+
+
+def require_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise refusal(f"it has {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB", _SPLIT)
+
+
+def require_counts(text: str) -> None:
+    """Count by the marks that open hunks and files, which is far quicker than reading them."""
+    end = "\n" if "\n" in text else "\r"
+    files = max(text.count(f"{end}+++ "), text.count(f"{end}diff --git "))
+    for number, limit, noun in (
+        (text.count(f"{end}@@"), MAX_HUNKS, "hunks"),
+        (files, MAX_FILES, "files"),
+    ):
+        if number > limit:
+            raise refusal(f"it has {number:,} {noun}, over the limit of {limit:,}", _SPLIT)
