@@ -27,10 +27,11 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
 def accuracy(options: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.accuracy import measure_accuracy
 
-    result = measure_accuracy(options.weights == "fp8", options.stock_site)
+    result = measure_accuracy(options.weights == "fp8", options.drafts, options.stock_site)
     errors = ([side, f"{error:.5f}"] for side, error in result["logprob_error"].items())
     print(report.table(["Side", "Mean error of a log-probability"], errors))
-    print(report.kernel_table(result["kernels"]))
+    if result["kernels"]:
+        print(report.kernel_table(result["kernels"]))
     return result
 
 

@@ -19,13 +19,21 @@ _PROMPT_TOKENS = 40
 _LENGTHS = (16, 24, 32, 40, 48, 56, 80)
 
 
-def measure_accuracy(is_fp8: bool, stock_site: Path | None = None) -> dict[str, Any]:
+def measure_accuracy(
+    is_fp8: bool, drafts: int = 0, stock_site: Path | None = None
+) -> dict[str, Any]:
     """Each side's mean absolute error, over the whole vocabulary at each decoded position."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         reference = _write_checkpoint(Path(folder), is_fp8)
         runs = {
             side: pool.submit(
-                run_job, decode, side, stock_site, model=folder, kernels=side == "ours"
+                run_job,
+                decode,
+                side,
+                stock_site,
+                model=folder,
+                drafts=drafts,
+                kernels=side == "ours" and not drafts,
             )
             for side in ("stock", "ours")
         }
@@ -34,17 +42,24 @@ def measure_accuracy(is_fp8: bool, stock_site: Path | None = None) -> dict[str, 
     return {"logprob_error": errors, "kernels": results["ours"]["kernels"]}
 
 
-def decode(model: str, kernels: bool) -> dict[str, Any]:
+def decode(model: str, drafts: int, kernels: bool) -> dict[str, Any]:
     from vllm import SamplingParams
 
+    # Random drafts would all be rejected. Accepting half of them on purpose exercises rollback.
+    acceptance = {
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": 1 + drafts / 2,
+    }
     engine = start_engine(
         model,
-        capture_sizes=[1, 8],
+        batches=[1, 8],
+        drafts=drafts,
+        draft_options=acceptance,
         max_model_len=512,
         max_num_seqs=8,
         max_num_batched_tokens=2048,
         max_logprobs=_VOCABULARY,
-        kv_cache_memory_bytes=2**30,
+        kv_cache_memory_bytes=2**31,
         gpu_memory_utilization=0.15,
     )
     draw = random.Random(0)
@@ -104,9 +119,24 @@ def _write_checkpoint(folder: Path, is_fp8: bool) -> Any:
         else:
             tensors[name] = weight.to("cpu", torch.bfloat16)
             weight.copy_(tensors[name])
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors | _draft_head(tensors), folder / "model.safetensors")
     geometry.write_config(folder, is_fp8, _LAYERS, _VOCABULARY)
+    torch.cuda.empty_cache()
     return model
+
+
+def _draft_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """An MTP head made from the last layer. Its drafts do not change the log-probabilities."""
+    last = f"model.language_model.layers.{_LAYERS - 1}."
+    head = {
+        name.replace(last, "mtp.layers.0."): tensor.clone()
+        for name, tensor in tensors.items()
+        if name.startswith(last)
+    }
+    gain = tensors["model.language_model.norm.weight"]
+    for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+        head[f"mtp.{norm}.weight"] = gain.clone()
+    return head | {"mtp.fc.weight": torch.eye(len(gain), dtype=gain.dtype).repeat(1, 2)}
 
 
 def _checkpoint_views(model: Any) -> Iterator[tuple[str, torch.Tensor]]:

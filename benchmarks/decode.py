@@ -20,16 +20,14 @@ def measure_decode(is_fp8: bool, batches: list[int], drafts: int, kernels: bool)
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
             str(geometry.write_config(Path(folder), is_fp8)),
-            capture_sizes=[batch * (1 + drafts) for batch in batches],
+            batches,
+            drafts,
             load_format="dummy",
             max_model_len=512,
             max_num_seqs=max(batches),
             max_num_batched_tokens=2048,
             enable_prefix_caching=False,
             gpu_memory_utilization=0.8 if is_fp8 else 0.96,
-            speculative_config={"method": "mtp", "num_speculative_tokens": drafts}
-            if drafts
-            else None,
         )
         engine.collective_rpc("refill_weights")
         result: dict[str, Any] = {"step_ms": {batch: _step_ms(engine, batch) for batch in batches}}

@@ -27,19 +27,28 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
         return json.loads(result.read_text())
 
 
-def start_engine(model: str, capture_sizes: list[int], **options: Any) -> Any:
+def start_engine(
+    model: str,
+    batches: list[int],
+    drafts: int,
+    draft_options: dict[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """An engine with CUDA graphs for these batches, and so many MTP drafts."""
     from vllm import LLM
     from vllm.utils.flashinfer import has_flashinfer
 
     if not has_flashinfer():
         options["gdn_prefill_backend"] = "triton"
+    if drafts:
+        mtp = {"method": "mtp", "num_speculative_tokens": drafts}
+        options["speculative_config"] = mtp | (draft_options or {})
     return LLM(
         model,
-        skip_tokenizer_init=True,
-        language_model_only=True,
+        kernel_config={"enable_jit_warmup": False},  # Each job warms up what it measures.
         worker_extension_cls="benchmarks.worker.Extension",
-        compilation_config={"cudagraph_capture_sizes": capture_sizes},
-        **options,
+        compilation_config={"cudagraph_capture_sizes": [batch * (1 + drafts) for batch in batches]},
+        **{"skip_tokenizer_init": True, "language_model_only": True} | options,
     )
 
 

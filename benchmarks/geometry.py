@@ -41,14 +41,16 @@ _KEPT_IN_BF16 = (*_GATES, *(f"linear_attn.{name}" for name in ("conv1d", "in_pro
 _FP8_STD = 100.0  # Of the stored values, when a block's largest is near 448.
 
 
-def write_config(folder: Path, is_fp8: bool, layers: int = 40, vocabulary: int = 248_320) -> Path:
+def write_config(
+    folder: Path, is_fp8: bool, layers: int = 40, vocabulary: int = 248_320, **text_fields: Any
+) -> Path:
     kinds = ["full_attention" if i % 4 == 3 else "linear_attention" for i in range(layers)]
     sizes = {"num_hidden_layers": layers, "layer_types": kinds, "vocab_size": vocabulary}
     config: dict[str, Any] = {
         "architectures": ["Qwen3_5MoeForConditionalGeneration"],
         "model_type": "qwen3_5_moe",
         "tie_word_embeddings": False,
-        "text_config": _TEXT | sizes,
+        "text_config": _TEXT | sizes | text_fields,
         "vision_config": _UNUSED_VISION | {"out_hidden_size": _TEXT["hidden_size"]},
     }
     if is_fp8:

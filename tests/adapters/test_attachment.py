@@ -1,4 +1,4 @@
-"""The proofs of the three overrides that attach our kernels. Each fails on stock vLLM."""
+"""The proofs of the overrides that attach our kernels. Each fails on stock vLLM."""
 
 import logging
 
@@ -24,6 +24,12 @@ def test_gated_delta_layer_offers_its_calls():
 
     assert hasattr(QwenGatedDeltaNetAttention, "graft_kernel")
     assert QwenGatedDeltaNetAttention.forward_cuda(Layer(), "x") == "ours(x)"
+
+
+def test_model_runner_offers_its_steps():
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    assert hasattr(GPUModelRunner, "graft_replay")
 
 
 def test_loading_a_model_says_why_stock_code_runs(monkeypatch, caplog):

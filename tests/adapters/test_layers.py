@@ -11,7 +11,7 @@ pytestmark = pytest.mark.vllm
 def bind(decoder, monkeypatch):
     from vllm_graft.adapters import binding
 
-    monkeypatch.setattr(binding, "_check_machine", lambda: None)
+    monkeypatch.setattr(binding, "check_machine", lambda: None)
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
 
     def bind_layer():

@@ -5,6 +5,13 @@ import pytest
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 
+def test_rolled_back_drafts_stay_as_close_to_transformers_as_stocks():
+    from benchmarks.accuracy import measure_accuracy
+
+    errors = measure_accuracy(is_fp8=True, drafts=3)["logprob_error"]
+    assert errors["ours"] <= errors["stock"]
+
+
 @pytest.fixture(scope="module", params=["fp8", "bf16"])
 def accuracy(request):
     from vllm.utils.flashinfer import has_flashinfer

@@ -30,7 +30,7 @@ def extend(stock: dict[str, Any]) -> None:
 
 def bind_model(model: torch.nn.Module, config: Any) -> None:
     try:
-        _check_machine()
+        check_machine()
         check_config(config)
     except Unsupported as reason:
         report_stock("all kernels", str(reason))
@@ -49,7 +49,7 @@ def bind_model(model: torch.nn.Module, config: Any) -> None:
     _link_upcoming_weights(model)
 
 
-def _check_machine() -> None:
+def check_machine() -> None:
     require(
         current_platform.is_cuda() and torch.cuda.get_device_capability() == (9, 0),
         "they need a Hopper GPU (H100 or H200)",

@@ -1,0 +1,10 @@
+# Description: Replay the work around a small decode step from CUDA graphs
+#  Stock launches it from Python on every step, which takes longer than the model does on our kernels.
+# Kind: feature
+# Upstream: none; the replay is this kit's own
+# Proof: tests/adapters/test_attachment.py::test_model_runner_offers_its_steps
+from vllm._graft import run_stock
+from vllm._graft.kernels import attach
+
+run_stock(globals())
+attach("replay", globals())
