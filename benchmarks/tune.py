@@ -5,6 +5,7 @@ Neighbouring kernels overlap, so a setting is judged by the time of whole decode
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from benchmarks import inputs
 from benchmarks.timing import graph_microseconds
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import Requests
+from vllm_graft.kernels.library import LaunchError
 from vllm_graft.kernels.linear.launcher import linear
 from vllm_graft.kernels.moe.launcher import moe
 from vllm_graft.kernels.norm.launcher import add_norm
@@ -22,15 +24,13 @@ BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 CHOICES = {
     "tall_groups": (1, 2, 4),
     "short_groups": (1, 2, 4),
-    "tall_chunks": (1, 2, 4, 8),
-    "short_chunks": (1, 2, 4),
-    "up_chunks": (1, 2, 4),
-    "up_items": (4, 6, 9, 12, 24, 64, 512),
-    "down_splits": (1, 2, 4),
-    "down_items": (6, 9, 12, 16, 20, 24),
-    "prefetch_down": (0, 1),
-    "routing_mib": (0, 4, 8, 12, 16),
-    "summing_mib": (0, 4, 8, 12),
+    "tall_stages": (2, 3, 4, 6),
+    "tall_blocks": (1, 2),
+    "short_stages": (1, 2, 4),
+    "up_blocks": (1, 2, 3),
+    "up_stages": (1, 2, 3, 4, 6),
+    "down_warps": (5, 9, 12, 16),
+    "upcoming_mib": (0, 4, 8, 12),
 }
 _LAYERS, _PASSES = 4, 2
 _REAL_GAIN = 0.997  # A smaller one is noise.
@@ -75,7 +75,10 @@ def descend(layers: list[Layer], batch: int, start: Settings) -> tuple[Settings,
 
     def time_of(settings: Settings) -> float:
         if settings not in times:
-            total = graph_microseconds(lambda: run_layers(layers, tokens, settings), replays=5)
+            try:
+                total = graph_microseconds(lambda: run_layers(layers, tokens, settings), replays=5)
+            except LaunchError:  # The stages do not fit in shared memory.
+                total = math.inf
             times[settings] = total / (_PASSES * len(layers))
         return times[settings]
 

@@ -12,15 +12,21 @@ from vllm_graft.kernels.settings import Settings
 
 @pytest.mark.parametrize("is_fp8", [True, False])
 @pytest.mark.parametrize(
-    ("tokens", "chunks", "groups"), [(1, 1, 1), (9, 2, 1), (19, 1, 2), (35, 4, 4)]
+    ("tokens", "stages", "groups"), [(1, 1, 1), (9, 2, 1), (19, 1, 2), (35, 4, 4)]
 )
-def test_both_projections_match_the_reference(device, is_fp8, tokens, chunks, groups):
-    weights, rider = matrix(device, is_fp8, 152, 768), matrix(device, False, 3, 768)
-    x = activations(device, tokens, 1024)[:, 128:896]
-    settings = Settings(short_chunks=chunks, short_groups=groups)
+def test_both_projections_match_the_reference(device, is_fp8, tokens, stages, groups):
+    weights, rider = matrix(device, is_fp8, 152, 2432), matrix(device, False, 3, 2432)
+    x = activations(device, tokens, 2560)[:, 128:]
+    settings = Settings(short_stages=stages, short_groups=groups)
     first, second = linear(x, weights, rider, settings=settings)
     assert_rows_close(first, linear_reference(x, weights))
     assert_rows_close(second, linear_reference(x, rider))
+
+
+@pytest.mark.parametrize("is_fp8", [True, False])
+def test_blocks_take_many_tiles_of_a_tall_matrix(device, is_fp8):
+    weights, x = matrix(device, is_fp8, 4099, 128), activations(device, 2, 128)
+    assert_rows_close(linear(x, weights)[0], linear_reference(x, weights))
 
 
 def test_every_fp8_value_is_widened_exactly(device):
@@ -45,8 +51,8 @@ def test_model_shapes(cuda, is_fp8, rows, depth, tokens):
 
 def test_bad_arguments_name_their_cause():
     cpu = torch.device("cpu")
-    with pytest.raises(Unsupported, match="multiple of 256"):
-        linear(activations(cpu, 1, 384), matrix(cpu, True, 16, 384))
+    with pytest.raises(Unsupported, match="multiple of 128"):
+        matrix(cpu, False, 16, 192)
     with pytest.raises(Unsupported, match="x is not BF16 rows"):
         linear(activations(cpu, 1, 260)[:, 4:], matrix(cpu, False, 16, 256))
     with pytest.raises(Unsupported, match="one FP32 scale per"):

@@ -29,14 +29,14 @@ def test_matches_the_reference(device, is_fp8, tokens):
 @pytest.mark.parametrize(
     "settings",
     [
-        Settings(up_chunks=1, up_items=9, down_items=9, down_splits=2, routing_mib=1),
-        Settings(up_chunks=2, up_items=2, down_items=2, down_splits=1, summing_mib=1),
+        Settings(up_stages=1, up_blocks=2, down_warps=16, upcoming_mib=1),
+        Settings(up_stages=4, up_blocks=1, down_warps=2),
     ],
 )
 def test_any_settings_give_a_right_result(device, settings):
-    weights = moe_weights(device, True, hidden=512, width=512, experts=4, top_k=2)
+    weights = moe_weights(device, True, hidden=256, width=640, experts=4, top_k=2)
     upcoming = weights.shared_up.values
-    assert_matches(activations(device, 2, 512), weights, settings=settings, upcoming=upcoming)
+    assert_matches(activations(device, 2, 256), weights, settings=settings, upcoming=upcoming)
 
 
 def test_most_experts(device):

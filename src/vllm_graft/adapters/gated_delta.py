@@ -18,7 +18,7 @@ from vllm_graft.kernels.gated_delta.layer import (
     Requests,
 )
 from vllm_graft.kernels.library import require
-from vllm_graft.kernels.linear.launcher import check_linear, linear
+from vllm_graft.kernels.linear.launcher import linear
 
 KERNEL = "the gated-delta kernel"
 BATCHES = "for batches that only decode"
@@ -60,8 +60,7 @@ def bind(layer: Any, config: Any) -> None:
         "the cache is not BF16 conv state and FP32 recurrent state",
     )
     require(not is_conv_state_dim_first(), "the conv state is stored by channel")
-    ba = linear_adapter.matrix_of(layer.in_proj_ba)
-    check_linear(ba, rider=ba)
+    require(not linear_adapter.matrix_of(layer.in_proj_ba).is_fp8, "b and a are quantised")
     weights_of(layer)
     layer.graft_kernel = _forward
 

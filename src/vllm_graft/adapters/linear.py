@@ -6,11 +6,11 @@ import torch
 
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.kernels.library import is_token_rows, require
-from vllm_graft.kernels.linear.launcher import check_linear, linear
+from vllm_graft.kernels.linear.launcher import linear
 from vllm_graft.kernels.matrix import Matrix
 
 KERNEL = "the linear kernel"
-MAX_TOKENS = 16
+MAX_TOKENS = 32
 BATCHES = f"for up to {MAX_TOKENS} tokens"
 
 INPUT_PROJECTIONS = (".linear_attn.in_proj_qkvz", ".self_attn.qkv_proj")
@@ -34,7 +34,7 @@ def bind(layer: Any, config: Any) -> None:
         chosen.linear_backend == "auto" and not chosen.linear_backend_per_quant,
         "a linear back end was chosen",
     )
-    check_linear(matrix_of(layer))
+    matrix_of(layer)
     # The quantisation method does the product; the layer keeps the tensor-parallel reduction.
     offer_calls(type(layer.quant_method), "apply")
     layer.quant_method.graft_kernel = _apply

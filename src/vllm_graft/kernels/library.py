@@ -14,6 +14,10 @@ class Unsupported(ValueError):
     """A kernel cannot take these arguments, or cannot run here. The message says why."""
 
 
+class LaunchError(RuntimeError):
+    """CUDA refused a launch."""
+
+
 def require(condition: bool, otherwise: str) -> None:
     if not condition:
         raise Unsupported(otherwise)
@@ -40,7 +44,7 @@ def launch(kernel: str, parameters: ctypes.Structure, device: torch.device) -> N
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
     size = ctypes.c_size_t(ctypes.sizeof(parameters))
     if error := function(ctypes.byref(parameters), size, ctypes.c_void_p(stream)):
-        raise RuntimeError(f"the {kernel} kernel did not launch: {error.decode()}")
+        raise LaunchError(f"the {kernel} kernel did not launch: {error.decode()}")
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:

@@ -48,11 +48,6 @@ class Matrix:
     def depth(self) -> int:
         return int(self.values.shape[-1])
 
-    @property
-    def chunk(self) -> int:
-        """The depth that a warp loads at once: 256 bytes of each row."""
-        return 2 * BLOCK if self.is_fp8 else BLOCK
-
     def params(self) -> MatrixParams:
         return MatrixParams(address(self.values), address(self.scales))
 

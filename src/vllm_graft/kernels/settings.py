@@ -8,30 +8,30 @@ from pathlib import Path
 import torch
 
 TABLES = Path(__file__).parent / "tuned"
-MAX_WARPS = 16
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Any values give a right result. `*_chunks` is how many loads a warp makes in turn."""
+    """Any values give a right result, if the stages fit: each takes 32 KiB of shared memory."""
 
-    # Projections with many rows, which fill the GPU several times over, and with few.
-    tall_chunks: int = 2
+    # Projections with many rows, of which each block takes several tiles, and with few.
+    tall_stages: int = 3
     tall_groups: int = 1  # Groups of 8 tokens per block.
-    short_chunks: int = 1
+    tall_blocks: int = 1  # Per multiprocessor.
+    short_stages: int = 2
     short_groups: int = 1
-    up_chunks: int = 2
-    up_items: int = 12  # Items that the up kernel works on at once.
-    down_items: int = 9
-    down_splits: int = 2
-    prefetch_down: int = 1  # Whether the up kernel fetches the down projections into L2.
-    # MiB of the next layer's weights to fetch while the router runs, and while the sum is taken.
-    routing_mib: int = 0
-    summing_mib: int = 0
+    up_stages: int = 3
+    up_blocks: int = 1  # Per multiprocessor.
+    down_warps: int = 9
+    upcoming_mib: int = 0  # Of the next layer's weights, fetched into L2 while the router runs.
 
 
-def warps_for(chunks: int, chunks_per_warp: int) -> int:
-    return min(-(-chunks // chunks_per_warp), MAX_WARPS)
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """The CPU, where tests emulate the kernels, counts as a few."""
+    if device.type != "cuda":
+        return 5
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def card_name(device: torch.device) -> str:

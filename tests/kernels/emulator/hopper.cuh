@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <vector>
 
@@ -35,11 +36,14 @@ struct dim3 {
 };
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+constexpr int kSharedLimit = 227 * 1024;
+
 struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes;
   int cluster = 1;
+  bool wants_l1 = false;
 };
 
 namespace emulator {
@@ -71,9 +75,13 @@ struct Warp {
   Offer offers[2][32];
 };
 
+struct alignas(128) Line {
+  uint4 words[8];
+};
+
 struct Block {
   Barrier barrier;
-  std::vector<uint4> shared;
+  std::vector<Line> shared;
 };
 
 struct Fiber {
@@ -110,9 +118,10 @@ inline const char* run_cluster(Grid grid, dim3 first_block) {
   const int count = grid.cluster * grid.threads;
   static std::vector<char> stacks;
   stacks.resize(max(stacks.size(), count * kStack));
-  const uint4 garbage = {~0u, ~0u, ~0u, ~0u};
+  Line garbage;
+  std::memset(&garbage, 0xff, sizeof(garbage));
   std::vector<Block> blocks(
-      grid.cluster, {{grid.threads}, std::vector<uint4>((grid.shared_bytes + 15) / 16, garbage)});
+      grid.cluster, {{grid.threads}, std::vector<Line>((grid.shared_bytes + 127) / 128, garbage)});
   std::vector<Warp> warps(count / 32);
   std::vector<Fiber> fibers(count);
   Barrier cluster{count};
@@ -152,7 +161,7 @@ inline const char* run_cluster(Grid grid, dim3 first_block) {
 
 template <class Params>
 const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void*) {
-  if (grid.threads % 32 || grid.threads > 1024 || grid.shared_bytes > 227 * 1024 ||
+  if (grid.threads % 32 || grid.threads > 1024 || grid.shared_bytes > kSharedLimit ||
       grid.blocks.x % grid.cluster) {
     return "invalid launch shape";
   }
@@ -185,10 +194,27 @@ inline void check_aligned(uintptr_t bits) {
   if (bits % 16) std::fputs("emulator: misaligned access\n", stderr), std::abort();
 }
 
-inline uint4 load_weights(const void* address) {
-  check_aligned(reinterpret_cast<uintptr_t>(address));
-  return *static_cast<const uint4*>(address);
-}
+// Copies land at once, so one that comes too early spoils what a slower warp still reads.
+class CopyBarrier {
+ public:
+  void init() { arrivals_ = bytes_due_ = 0; }
+  void expect(int bytes) { bytes_due_ += bytes, arrive(); }
+  void copy_weights(void* to, const void* from, int bytes) {
+    check_aligned(reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes);
+    std::memcpy(to, from, bytes);
+    bytes_due_ -= bytes;
+  }
+  void copy_word(void* to, const void* from) { std::memcpy(to, from, 4); }
+  void arrive_after_words() { arrive(); }
+  void wait(int round) const {
+    while (arrivals_ / 33 != round + 1 || bytes_due_) emulator::yield();
+  }
+
+ private:
+  void arrive() { ++arrivals_, emulator::progressed = true; }
+
+  int arrivals_, bytes_due_;
+};
 
 template <class T>
 T load_from_l2(const T* address) {
@@ -217,15 +243,13 @@ T __shfl_xor_sync(unsigned lanes, T value, int distance) {
   return __shfl_sync(lanes, value, threadIdx.x % 32 ^ distance);
 }
 
-inline uint32_t __reduce_max_sync(unsigned, uint32_t value) {
+inline uint32_t __reduce_min_sync(unsigned, uint32_t value) {
   const emulator::Offer* offers = emulator::exchange({value});
-  for (int lane = 0; lane < 32; ++lane) value = max(value, offers[lane].words[0]);
+  for (int lane = 0; lane < 32; ++lane) value = min(value, offers[lane].words[0]);
   return value;
 }
 
-inline uint32_t __reduce_min_sync(unsigned lanes, uint32_t value) {
-  return ~__reduce_max_sync(lanes, ~value);
-}
+inline void __syncwarp() { emulator::exchange({}); }
 
 inline uint32_t permute_bytes(uint32_t word, uint32_t selector) {
   uint32_t result = 0;

@@ -38,6 +38,9 @@ constexpr int kHead = 128;
 constexpr int kTaps = 4, kHistory = kTaps - 1;
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kMaxTokens = 8;
+#ifndef GRAFT_L1
+#define GRAFT_L1 264
+#endif
 enum Part { kQuery, kKey, kValue, kGate };
 constexpr int kConvolved = kGate;
 
@@ -269,8 +272,10 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
 template <int kTokens>
 const char* launch_gated_delta_for(const GatedDeltaParams& p, void* stream) {
   static_assert(kTokens <= kWarps, "a warp norms a token");
+  // A large batch is bound by how much state is on its way to registers, and L1 holds that.
+  const bool wants_l1 = p.value_heads * p.requests > GRAFT_L1;
   const Grid grid = {dim3(p.value_heads, p.requests), kThreads, sizeof(GatedDeltaShared<kTokens>),
-                     p.value_heads / p.key_heads};
+                     p.value_heads / p.key_heads, wants_l1};
   return launch(graft_gated_delta_kernel<kTokens>, grid, p, stream);
 }
 

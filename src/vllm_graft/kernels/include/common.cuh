@@ -49,19 +49,4 @@ struct alignas(2 * kCount) Pack {
   GRAFT_DEVICE void store(bf16* address) const { *reinterpret_cast<Pack*>(address) = *this; }
 };
 
-// Memory that a later kernel will read, fetched into L2 while DRAM would otherwise idle.
-struct Upcoming {
-  const uint8_t* address;
-  int bytes;
-
-  GRAFT_DEVICE void prefetch_share(int share, int shares) const {
-    constexpr int kPiece = 4096;
-    if (threadIdx.x != blockDim.x - 1) return;
-#pragma unroll 1
-    for (int at = share * kPiece; at + kPiece <= bytes; at += shares * kPiece) {
-      prefetch_to_l2(address + at, kPiece);
-    }
-  }
-};
-
 }  // namespace graft

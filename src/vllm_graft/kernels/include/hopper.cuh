@@ -23,26 +23,66 @@ GRAFT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "mem
 
 template <class T>
 GRAFT_DEVICE T* shared_memory() {
-  extern __shared__ uint4 storage[];
+  extern __shared__ __align__(128) uint4 storage[];
   return reinterpret_cast<T*>(storage);
 }
 
-// Weights are read once: they bypass L1 and are the first to leave L2.
-GRAFT_DEVICE uint4 load_weights(const void* address) {
-  uint4 v;
+// Tracks one warp's asynchronous copies to shared memory, round after round. In each round one lane
+// calls expect() and every lane calls arrive_after_words().
+class CopyBarrier {
+ public:
+  GRAFT_DEVICE void init() {
+    asm volatile("mbarrier.init.shared.b64 [%0], 33;" ::"r"(shared(this)) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // The bytes that copy_weights() will bring in this round.
+  GRAFT_DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Weights are read once, so they are the first to leave L2. All arguments are multiples of 16.
+  GRAFT_DEVICE void copy_weights(void* to, const void* from, int bytes) {
+    uint64_t policy;
 #if GRAFT_LOAD == 1
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
 #else
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address), "l"(policy));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
 #endif
-  return v;
-}
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(shared(to)),
+        "l"(from), "r"(bytes), "r"(shared(this)), "l"(policy)
+        : "memory");
+  }
+
+  GRAFT_DEVICE void copy_word(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared(to)), "l"(from) : "memory");
+  }
+
+  GRAFT_DEVICE void arrive_after_words() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared(this)) : "memory");
+  }
+
+  GRAFT_DEVICE void wait(int round) {
+    uint32_t done;
+    do {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(shared(this)), "r"(round & 1)
+          : "memory");
+    } while (!done);
+  }
+
+ private:
+  static GRAFT_DEVICE uint32_t shared(const void* address) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(address));
+  }
+
+  uint64_t state_;
+};
 
 // Bypasses L1, which may hold an older value until wait_for_earlier_kernels().
 template <class T>
@@ -82,25 +122,24 @@ GRAFT_DEVICE void mma_bf16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+constexpr int kSharedLimit = 227 * 1024;
+
 struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes;
   int cluster = 1;
+  // Kernels overlap on an SM only if they split its L1 and shared memory alike.
+  bool wants_l1 = false;
 };
 
 // Returns null, or the reason for the failure.
 template <class Params>
 const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void* stream) {
-  // Kernels that overlap on an SM must agree on how it splits L1 and shared memory.
-#ifndef GRAFT_CARVE
-#define GRAFT_CARVE 25
-#endif
-  constexpr int kSharedPercent = GRAFT_CARVE;
+  const int shared_percent = grid.wants_l1 ? 25 : 100;
   constexpr int kSharedWithoutOptIn = 48 * 1024;
-  constexpr int kSharedLimit = 227 * 1024;
   cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent);
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent);
   if (error == cudaSuccess && grid.shared_bytes > kSharedWithoutOptIn) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit);
   }

@@ -13,10 +13,23 @@ namespace graft {
 constexpr int kSharedExpert = -1;
 
 struct Item {
-  int expert;  // Local index, or kSharedExpert.
-  int count;   // Zero in the unused items, which come last.
-  int pairs[kGroupTokens];
+  int16_t expert;  // Local index, or kSharedExpert.
+  int16_t count;
+  int16_t pairs[kGroupTokens];
+
+  // The pair in this lane's column of the product. Spare columns repeat the last one.
+  GRAFT_DEVICE int lane_pair() const { return pairs[min(lane_row(), count - 1)]; }
 };
+
+// It is followed by its items. The shared expert's come first and hold every token, padded or not.
+struct Plan {
+  int count;
+
+  GRAFT_DEVICE Item* items() { return reinterpret_cast<Item*>(this + 1); }
+};
+
+constexpr int plan_bytes(int max_items) { return sizeof(Plan) + max_items * sizeof(Item); }
+constexpr int shared_items(int tokens) { return ceil_div(tokens, kGroupTokens); }
 
 // One projection of every expert. The routed experts' matrices lie one after another.
 struct Experts {
@@ -33,31 +46,37 @@ struct MoeParams {
   const int* expert_map;       // Global to local index, -1 for other ranks' experts. May be null.
   const bool* is_padding;      // May be null.
   Experts up, down;
-  Item* items;
+  Plan* plan;
   float* pair_weights;  // Zero for a pair that is in no item.
   bf16* activations;    // [pairs, width]
   bf16* out;
-  Upcoming while_routing, while_summing;
+  const uint8_t* upcoming;  // Weights of a later kernel, fetched into L2 while the router runs.
+  int upcoming_bytes;
   int x_stride;
   int tokens;
   int hidden;
   int width;
-  int shared_width;  // At most `width`: expert parallelism shards only the shared expert.
+  int shared_width;    // At most `width`: expert parallelism shards only the shared expert.
   int up_before_gate;  // The order of a routed expert's two halves.
   int experts;
   int local_experts;
   int top_k;
   int max_items;
-  int up_warps;
-  int up_items;
-  int prefetch_down;
+  int up_blocks;
+  int up_stages;
   int down_warps;
-  int down_splits;
 
-  GRAFT_DEVICE int width_of(int expert) const { return expert == kSharedExpert ? shared_width : width; }
+  GRAFT_DEVICE int width_of(int expert) const {
+    return expert == kSharedExpert ? shared_width : width;
+  }
 };
 
-// The shared expert's items come first and hold every token, padded or not.
-constexpr int shared_items(int tokens) { return ceil_div(tokens, kGroupTokens); }
+// The whole block copies what the route kernel wrote into shared memory.
+GRAFT_DEVICE void copy_routing(void* to, const void* from, int bytes) {
+#pragma unroll 4
+  for (int word = threadIdx.x; word < bytes / 4; word += blockDim.x) {
+    static_cast<int*>(to)[word] = load_from_l2(static_cast<const int*>(from) + word);
+  }
+}
 
 }  // namespace graft

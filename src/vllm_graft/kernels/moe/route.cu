@@ -13,56 +13,49 @@ struct RouteShared {
   int items;
 };
 
-// Unsigned keys that sort as the floats do. Zero is kept for "not a candidate", even against NaN.
-GRAFT_DEVICE uint32_t to_key(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
-}
-
-GRAFT_DEVICE float from_key(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key);
-}
-
 struct Choice {
   int expert;
   float weight;
 };
 
-// Lane c < top_k gets the c-th best expert, ties going to the lower index, and its share of the
-// softmax over those chosen.
+// Lane c < top_k gets the c-th best expert and its share of the softmax over those chosen.
+//
+// A key is an expert's distance below the best logit, in fixed point, above its index. Keys are
+// distinct whatever the logits hold, and the next choice is the least key past the last one.
+// Distances resolve 4e-6, about the logits' own error, and saturate where the softmax is 1e-13.
 template <int kPerLane>
 GRAFT_DEVICE Choice choose(const float* logits, int experts, int top_k) {
-  uint32_t keys[kPerLane];
+  constexpr float kUnit = 1 << 18, kFarthest = 31;
+  float own[kPerLane], best = -INFINITY;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarp + lane_id();
-    keys[i] = expert < experts ? to_key(logits[expert]) : 0;
+    own[i] = expert < experts ? logits[expert] : -INFINITY;
+    best = fmaxf(best, own[i]);
+  }
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, distance));
+  }
+  uint32_t keys[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const uint32_t below = fminf(best - own[i], kFarthest) * kUnit;
+    keys[i] = below * kMaxExperts + i * kWarp + lane_id();
   }
 
-  int chosen = 0;
-  uint32_t chosen_key = 0;
+  uint32_t floor = 0, chosen = 0;
 #pragma unroll 1
   for (int choice = 0; choice < top_k; ++choice) {
-    uint32_t best = 0;
+    uint32_t least = ~0u;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) best = max(best, keys[i]);
-    best = __reduce_max_sync(kAllLanes, best);
-    uint32_t expert = kMaxExperts;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      expert = min(expert, keys[i] == best ? uint32_t(i * kWarp + lane_id()) : ~0u);
-    }
-    expert = __reduce_min_sync(kAllLanes, expert);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (expert == i * kWarp + lane_id()) keys[i] = 0;
-    }
-    if (lane_id() == choice) chosen = expert, chosen_key = best;
+    for (int i = 0; i < kPerLane; ++i) least = min(least, keys[i] - floor);  // Taken keys wrap.
+    const uint32_t key = floor + __reduce_min_sync(kAllLanes, least);
+    if (lane_id() == choice) chosen = key;
+    floor = key + 1;
   }
-
-  const float highest = from_key(__reduce_max_sync(kAllLanes, chosen_key));
-  const float odds = lane_id() < top_k ? expf(from_key(chosen_key) - highest) : 0.0f;
-  return {chosen, __fdividef(odds, sum_lanes(odds))};
+  const float odds = lane_id() < top_k ? expf(float(chosen / kMaxExperts) / -kUnit) : 0.0f;
+  return {int(chosen % kMaxExperts), __fdividef(odds, sum_lanes(odds))};
 }
 
 GRAFT_DEVICE void place(Item* items, int expert, int rank, int pairs, int pair) {
@@ -105,7 +98,7 @@ GRAFT_KERNEL(1024, 1) graft_moe_route_kernel(const MoeParams p) {
       p.pair_weights[pair] = routed ? choice.weight : 0.0f;
     } else if (lane_id() == p.top_k) {
       p.pair_weights[pair] = real ? sigmoid(shared_logit) : 0.0f;
-      place(p.items, kSharedExpert, token, p.tokens, pair);
+      place(p.plan->items(), kSharedExpert, token, p.tokens, pair);
     }
   }
   __syncthreads();
@@ -122,13 +115,10 @@ GRAFT_KERNEL(1024, 1) graft_moe_route_kernel(const MoeParams p) {
   for (int turn = 0; turn < kTokensPerWarp; ++turn) {
     if (rank[turn] < 0) continue;
     const int pair = (turn * warp_count() + warp_id()) * choices + lane_id();
-    place(p.items + s.first_item[expert[turn]], expert[turn], rank[turn], s.pairs_of[expert[turn]],
+    place(p.plan->items() + s.first_item[expert[turn]], expert[turn], rank[turn], s.pairs_of[expert[turn]],
           pair);
   }
-#pragma unroll 1
-  for (int unused = s.items + threadIdx.x; unused < p.max_items; unused += blockDim.x) {
-    p.items[unused].count = 0;
-  }
+  if (threadIdx.x == 0) p.plan->count = s.items;
 }
 
 const char* launch_route(const MoeParams& p, void* stream) {

@@ -1,77 +1,94 @@
-// silu(gate x) * (up x) for every pair. A block takes 8 gate rows and the matching 8 up rows of
-// one item after another, and its warps split the depth.
+// silu(gate x) * (up x) for every pair. A tile is 8 gate rows of an item's expert and the matching
+// 8 up rows. The tiles of all items are dealt to the blocks in turn.
+#include <stream.cuh>
+
 #include "moe.cuh"
 
 namespace graft {
 
-constexpr int kColumns = kTileRows / 2;
+template <int kFormat>
+struct UpWork {
+  static constexpr bool kSameTokens = false;
+  const MoeParams& p;
+  Plan& plan;
 
-template <class Weights>
-GRAFT_KERNEL(kMaxTileThreads, 1) graft_moe_up_kernel(const MoeParams p) {
-  const int first_column = blockIdx.x * kColumns;
-  const int start = warp_id() * Weights::kChunk, step = warp_count() * Weights::kChunk;
-  const int row_bytes = p.hidden * Weights::kValueBytes;
-
-  const auto prefetch_up = [&](int expert) {
-    if (threadIdx.x >= 2) return;
-    const int row =
-        Experts::first_row(expert, 2 * p.width) + threadIdx.x * p.width_of(expert) + first_column;
-    prefetch_to_l2(p.up.matrix(expert).values + int64_t{row} * row_bytes, kColumns * row_bytes);
-  };
-  const auto prefetch_down = [&](int expert) {
-    if (threadIdx.x != 0 || !p.prefetch_down) return;
-    const int64_t share = Experts::first_row(expert, p.width) + first_column;
-    prefetch_to_l2(p.down.matrix(expert).values + share * row_bytes, kColumns * row_bytes);
+  struct Place {
+    int item, column;
+    bool is_shared;
   };
 
-  if (blockIdx.y == 0 && first_column < p.shared_width) {
-    prefetch_up(kSharedExpert);
-    prefetch_down(kSharedExpert);
+  GRAFT_DEVICE int shared_tiles() const {
+    return shared_items(p.tokens) * (p.shared_width / kHalfRows);
   }
-  p.while_routing.prefetch_share(blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
-  wait_for_earlier_kernels();
-  let_next_kernel_start();  // Only now, because the down kernel reads the items before it waits.
+  GRAFT_DEVICE int all_tiles() const {
+    return shared_tiles() + (plan.count - shared_items(p.tokens)) * (p.width / kHalfRows);
+  }
 
-  int buffer = 0;
-  for (int index = blockIdx.y; index < p.max_items; index += gridDim.y) {
-    const Item& item = p.items[index];
-    const int expert = item.expert, count = item.count;
-    const int pair = item.pairs[lane_row()];
-    if (count == 0) return;
-    if (first_column >= p.width_of(expert)) continue;
-    const int row = Experts::first_row(expert, 2 * p.width) + first_column + lane_row();
-    Weights tile(p.up.matrix(expert), row, row + p.width_of(expert), p.hidden);
-    tile.load(start);
-    if (step < p.hidden) prefetch_up(expert);
+  GRAFT_DEVICE Place place(int index) const {
+    const int tile = blockIdx.x + index * gridDim.x;
+    const bool is_shared = tile < shared_tiles();
+    const unsigned column = (is_shared ? tile : tile - shared_tiles()) * kHalfRows;
+    const unsigned width = is_shared ? p.shared_width : p.width;
+    const int first_item = is_shared ? 0 : shared_items(p.tokens);
+    return {first_item + int(column / width), int(column % width), is_shared};
+  }
 
-    const int token = lane_row() < count ? unsigned(pair) / (p.top_k + 1) : 0;
-    const bf16* const inputs[1] = {p.x + int64_t{token} * p.x_stride};
-    float sums[1][4] = {};
-    tile.accumulate(inputs, start, step, p.hidden, sums);
-    if (expert != kSharedExpert) prefetch_down(expert);
+  // The shared expert's tiles need no plan, so they can be fetched before there is one.
+  GRAFT_DEVICE Tile tile(int index) const {
+    const Place at = place(index);
+    const int expert = at.is_shared ? kSharedExpert : plan.items()[at.item].expert;
+    const int row = Experts::first_row(expert, 2 * p.width) + at.column;
+    return {p.up.matrix(expert), row, row + p.width_of(expert), p.hidden * kFormat};
+  }
 
-    float* partial = shared_memory<float>() + buffer * warp_count() * kTileOutputs;
-    buffer ^= 1;
-    store_sums(sums[0], partial + warp_id() * kTileOutputs);
-    __syncthreads();
+  GRAFT_DEVICE const bf16* token(int index, int) const {
+    const unsigned pair = plan.items()[place(index).item].lane_pair();
+    return p.x + int64_t{pair / (p.top_k + 1)} * p.x_stride;
+  }
+
+  GRAFT_DEVICE void finish(int index, const Totals<1>& totals) const {
+    const int token = threadIdx.x / kHalfRows, row = threadIdx.x % kHalfRows;
+    if (token >= kGroupTokens) return;
+    const Place at = place(index);
+    const Item& item = plan.items()[at.item];
+    if (token >= item.count) return;
+    const float upper = totals.at(token, row), lower = totals.at(token, row + kHalfRows);
+    const float gate = p.up_before_gate && !at.is_shared ? lower : upper;
+    p.activations[item.pairs[token] * p.width + at.column + row] =
+        round_to_bf16(upper * lower * sigmoid(gate));
+  }
+};
+
+GRAFT_DEVICE void prefetch_upcoming(const MoeParams& p) {
+  constexpr int kPiece = 4096;
+  if (threadIdx.x != 0) return;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count * kColumns; i += blockDim.x) {
-      const int place = i / kColumns, column = i % kColumns;
-      const float first = sum_warps(partial + place * kTileRows + column, kTileOutputs);
-      const float second = sum_warps(partial + place * kTileRows + column + kColumns, kTileOutputs);
-      const bool swapped = p.up_before_gate && expert != kSharedExpert;
-      const float value = first * second * sigmoid(swapped ? second : first);
-      p.activations[item.pairs[place] * p.width + first_column + column] = round_to_bf16(value);
-    }
+  for (int at = blockIdx.x * kPiece; at + kPiece <= p.upcoming_bytes; at += gridDim.x * kPiece) {
+    prefetch_to_l2(p.upcoming + at, kPiece);
   }
 }
 
+template <int kFormat>
+GRAFT_KERNEL(kStreamThreads, 3) graft_moe_up_kernel(const MoeParams p) {
+  Plan* plan = reinterpret_cast<Plan*>(shared_memory<char>() + stream_shared_bytes<1>(p.up_stages));
+  const UpWork<kFormat> work = {p, *plan};
+  Stream<kFormat, 1, UpWork<kFormat>> stream(work, p.hidden, p.up_stages);
+  stream.fetch(share_of(work.shared_tiles(), blockIdx.x, gridDim.x));
+  prefetch_upcoming(p);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();  // Only now, because the down kernel reads the plan before it waits.
+
+  copy_routing(plan, p.plan, plan_bytes(p.max_items));
+  __syncthreads();
+  const int tiles = share_of(work.all_tiles(), blockIdx.x, gridDim.x);
+  stream.fetch(tiles);
+  stream.run(tiles);
+}
+
 const char* launch_up(const MoeParams& p, void* stream) {
-  const auto kernel =
-      p.up.routed.scales ? graft_moe_up_kernel<Fp8Tile> : graft_moe_up_kernel<Bf16Tile>;
-  const dim3 blocks(p.width / kColumns, min(p.up_items, p.max_items));
-  const int shared_bytes = 2 * p.up_warps * kTileOutputs * sizeof(float);
-  return launch(kernel, {blocks, p.up_warps * kWarp, shared_bytes}, p, stream);
+  const auto kernel = p.up.routed.scales ? graft_moe_up_kernel<kFp8> : graft_moe_up_kernel<kBf16>;
+  const int shared_bytes = stream_shared_bytes<1>(p.up_stages) + plan_bytes(p.max_items);
+  return launch(kernel, {dim3(p.up_blocks), kStreamThreads, shared_bytes}, p, stream);
 }
 
 }  // namespace graft

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm_graft.kernels.library import is_dense, require
-from vllm_graft.kernels.matrix import BLOCK, Matrix
+from vllm_graft.kernels.matrix import Matrix
 
 MAX_EXPERTS = 512
 MAX_TOP_K = 16
@@ -43,7 +43,6 @@ class MoeWeights:
             len({matrix.is_fp8 for matrix in projections}) == 1,
             "the experts mix FP8 and BF16 weights",
         )
-        require(hidden % (2 * BLOCK) == 0, f"the hidden size is not a multiple of {2 * BLOCK}")
         require(shared <= width, "the shared expert is wider than a routed one")
         require(experts <= MAX_EXPERTS, f"there are over {MAX_EXPERTS} experts")
         require(
