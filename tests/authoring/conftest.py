@@ -1,8 +1,10 @@
 import json
+import shutil
 from dataclasses import dataclass
 
 import pytest
 
+from tests.authoring.upgrades import NEW, build_wheel
 from tests.install.sites import Bench
 from vllm_graft.cli import main
 
@@ -39,3 +41,20 @@ def graft(bench, capsys, monkeypatch, tmp_path):
         return Run(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def release(tmp_path):
+    """Puts a release in the cache, as if it had been downloaded, and returns its name."""
+
+    def cache(changed, version=NEW) -> str:
+        build_wheel(tmp_path / "cache/vllm-graft/wheels" / version, version, changed)
+        return version
+
+    return cache
+
+
+@pytest.fixture
+def needs_git():
+    if not shutil.which("git"):
+        pytest.skip("needs git")

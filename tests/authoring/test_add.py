@@ -1,5 +1,6 @@
 """`graft add` with a file."""
 
+import base64
 import hashlib
 import io
 import shlex
@@ -17,6 +18,7 @@ MAIL = (
     f"From {'a' * 40} Mon Sep 17 00:00:00 2001\nSubject: [PATCH] Fix step five\n\n---\n"
     f"diff --git a/vllm/core.py b/vllm/core.py\n{FIX}-- \n2.43.0\n"
 )
+ENCODED = b"Content-Transfer-Encoding: base64\n\n" + base64.encodebytes(FIX.encode())
 
 
 def in_git_form(path, old, new):
@@ -39,8 +41,15 @@ def test_the_diff_is_stored_with_its_origin_and_the_install_is_left_alone(bench,
 
 @pytest.mark.parametrize(
     "content",
-    [FIX.encode("utf-16"), FIX.encode("utf-8-sig"), FIX.replace("\n", "\r\n"), MAIL, FIX[:-1]],
-    ids=["utf-16", "mark", "crlf", "mail", "no final newline"],
+    [
+        FIX.encode("utf-16"),
+        FIX.encode("utf-8-sig"),
+        FIX.replace("\n", "\r\n"),
+        MAIL,
+        FIX[:-1],
+        ENCODED,
+    ],
+    ids=["utf-16", "mark", "crlf", "mail", "no final newline", "base64"],
 )
 def test_the_header_leaves_each_form_as_apply_reads_it(bench, graft, saved, content):
     assert graft("add", saved(content)).code == 0
@@ -92,6 +101,15 @@ def test_a_kit_with_release_folders(bench, graft, saved, flags, folder):
     assert (
         graft("add", saved(FIX), "--json", *flags).json["change"]["name"] == f"{folder}/fix.patch"
     )
+
+
+def test_a_quilt_folder_stays_one(bench, graft, saved):
+    (bench.kit / "patches").rmdir()
+    bench.add({"z.patch": FIX})
+    assert "`graft pin" in graft("add", saved(SECOND)).err
+    bench.pin()
+    assert graft("add", saved(SECOND)).code == 0
+    assert (bench.kit / "series").read_text() == "z.patch\nfix.patch\n"
 
 
 def test_a_name_is_never_overwritten_unasked(bench, graft, saved):

@@ -163,3 +163,26 @@ def test_the_source_is_python_3_10(package):
     assert sources
     for source in sources:
         assert ast.parse(source.read_bytes(), source, feature_version=(3, 10)).body
+
+
+def test_the_everyday_commands_load_no_authoring_code(bench):
+    code = "import sys; from vllm_graft.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    for command in ("pin", "apply", "status", "revert"):
+        words = [sys.executable, "-c", code, command, "--site", bench.site, "--kit", bench.kit]
+        loaded = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+        assert "vllm_graft.install" in loaded
+        assert "vllm_graft.authoring" not in loaded
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        ("aply", "did you mean apply? `graft --help`"),
+        ("apply --dryrun", "did you mean --dry-run? `graft apply --help`"),
+        ("check", "`graft check --help`"),
+    ],
+)
+def test_a_mistake_names_the_nearest_word_and_the_help(capsys, arguments, hint):
+    with pytest.raises(SystemExit):
+        main(arguments.split())
+    assert capsys.readouterr().err.splitlines()[1].startswith(f"hint: {hint}")

@@ -51,7 +51,7 @@ def add(
     """The caller is `editing` the kit."""
     folder = release if release in kit.releases and not shared else None
     try:
-        diff, excluded = _stored(incoming, folder, exclude)
+        diff, excluded = _stored(kit, incoming, folder, exclude)
     except GraftError as error:
         raise error.within(change=incoming.file_name) from None
     if not diff.applies_to(release):
@@ -69,12 +69,12 @@ def add(
     draft, writes = with_diff(kit, diff)
     plan = plan_kit(draft, read_pins(kit.root), stock, release)
     if state != "unchanged" and not dry_run:
-        kit_files.commit(kit.root, writes)
+        kit_files.commit_draft(draft, writes)
     return Added(next(c for c in plan.changes if c.name == diff.name), state, excluded)
 
 
 def _stored(
-    incoming: Incoming, folder: str | None, exclude: Sequence[str]
+    kit: Kit, incoming: Incoming, folder: str | None, exclude: Sequence[str]
 ) -> tuple[Diff, list[str]]:
     content, excluded = _without(incoming.content, exclude)
     # Before the header is added, so that an error's line numbers are those of the user's file.
@@ -82,7 +82,7 @@ def _stored(
     fields = {"Description": incoming.title, "Origin": incoming.origin}
     fields["Excluded"] = ", ".join(excluded)
     missing = {name: v for name, v in fields.items() if v and not has_field(content, name)}
-    return new_diff(incoming.file_name, folder, with_fields(content, missing)), excluded
+    return new_diff(kit, incoming.file_name, folder, with_fields(content, missing)), excluded
 
 
 def _without(content: bytes, patterns: Sequence[str]) -> tuple[bytes, list[str]]:

@@ -19,11 +19,25 @@ _NAME = re.compile(r"\w[\w.+@=,-]{0,199}")
 
 def kit_or_empty(root: Path) -> Kit:
     """The kit in `root`, where the first diff may be about to make one."""
-    return read_kit(root) if is_kit(root) else Kit(root, frozenset(), (), ())
+    try:
+        kit = read_kit(root)
+    except UsageError:
+        return Kit(root, frozenset(), (), ())
+    if not is_kit(root):
+        message = f"{root} holds diffs or modules, and is not a kit yet"
+        raise UsageError(Problem(message, "pass --kit with a new folder, or run `graft pin`"))
+    return kit
 
 
-def patches_folder(release: str | None) -> str:
-    return f"{PATCHES_DIR}/{release}" if release else PATCHES_DIR
+def release_prefix(release: str) -> str:
+    return f"{PATCHES_DIR}/{release}/"
+
+
+def prefix_of(diff: Diff) -> str:
+    """The folder whose `series` would list a diff. It is "" in a quilt folder."""
+    if diff.release:
+        return release_prefix(diff.release)
+    return f"{PATCHES_DIR}/" if diff.name.startswith(f"{PATCHES_DIR}/") else ""
 
 
 def diff_file_name(name: str) -> str:
@@ -34,33 +48,35 @@ def diff_file_name(name: str) -> str:
     return name if is_diff_name(name) else f"{name}.patch"
 
 
-def new_diff(file_name: str, release: str | None, content: bytes) -> Diff:
-    return Diff(f"{patches_folder(release)}/{file_name}", release, diff_header(content), content)
+def new_diff(kit: Kit, file_name: str, release: str | None, content: bytes) -> Diff:
+    is_quilt_folder = (kit.root / SERIES_FILE).exists() and not (kit.root / PATCHES_DIR).exists()
+    prefix = release_prefix(release) if release else "" if is_quilt_folder else f"{PATCHES_DIR}/"
+    return Diff(prefix + file_name, release, diff_header(content), content)
 
 
 def with_diff(kit: Kit, diff: Diff) -> tuple[Kit, Writes]:
     """The kit with `diff` in place of its namesake, or else last in its folder."""
     writes: Writes = {diff.name: diff.content}
     if any(other.name == diff.name for other in kit.diffs):
-        diffs = [diff if other.name == diff.name else other for other in kit.diffs]
+        diffs = [replace(diff, reverse=d.reverse) if d.name == diff.name else d for d in kit.diffs]
     else:
         diffs = sorted([*kit.diffs, diff], key=lambda other: other.release is not None)
         writes |= _listed_last(kit, diff)
     return replace(kit, diffs=tuple(diffs)), writes
 
 
-def series_of(names: list[str]) -> bytes:
-    return encode("".join(f"{name}\n" for name in names))
+def series_with(kit: Kit, prefix: str, names: list[str]) -> Writes:
+    """The folder's `series`, new or not, with these names at its end."""
+    series = prefix + SERIES_FILE
+    text = decode((kit.root / series).read_bytes()) if (kit.root / series).exists() else ""
+    end = "\r\n" if "\r\n" in text else "\n"
+    separator = end if text and not text.endswith("\n") else ""
+    return {series: encode(text + separator + "".join(name + end for name in names))}
 
 
 def _listed_last(kit: Kit, diff: Diff) -> Writes:
-    folder = patches_folder(diff.release)
-    series = f"{folder}/{SERIES_FILE}"
-    siblings = [other for other in (*kit.diffs, diff) if other.release == diff.release]
-    names = [other.name.removeprefix(f"{folder}/") for other in siblings]
-    if not (kit.root / series).exists():
-        return {} if names == sorted(names) else {series: series_of(names)}
-    text = decode((kit.root / series).read_bytes())
-    end = "\r\n" if "\r\n" in text else "\n"
-    separator = end if text and not text.endswith("\n") else ""
-    return {series: encode(f"{text}{separator}{names[-1]}{end}")}
+    prefix = prefix_of(diff)
+    names = [d.name.removeprefix(prefix) for d in (*kit.diffs, diff) if prefix_of(d) == prefix]
+    if (kit.root / prefix / SERIES_FILE).exists():
+        return series_with(kit, prefix, names[-1:])
+    return {} if names == sorted(names) else series_with(kit, prefix, names)

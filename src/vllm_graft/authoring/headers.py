@@ -1,20 +1,22 @@
-"""Edits the text that opens a diff, and leaves the diff as it is."""
+"""Edits the text that opens a change, and leaves the rest as it is."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
+from vllm_graft.kit.mail import decode_mails
 from vllm_graft.kit.text import decode, encode
 
-_FIRST_FILE = re.compile(r"^(diff |Index: |--- .*\n\+\+\+ )", re.MULTILINE)
+_FIRST_FILE = re.compile(r"^(diff -|Index: |--- .*\n\+\+\+ )", re.MULTILINE)
+_FIRST_CODE = re.compile(r"^[^#\s]", re.MULTILINE)
 _MAIL_START = re.compile(r"From \S+ .*\n")
 _DIFFSTAT = re.compile(r"^---\r?\n( .*\|.*\n)+( .*\n)*\s*\Z", re.MULTILINE)
 
 
 def preamble(content: bytes) -> bytes:
     """A diff's fields and prose, without a mail's count of changed lines, to open another."""
-    text = decode(content)
+    text = _field("Content-Transfer-Encoding").sub("", decode_mails(decode(content)))
     opening = _DIFFSTAT.sub("", text[: _first_file(text)].replace("\r\n", "\n")).strip("\n")
     return encode(f"{opening}\n\n" if opening else "")
 
@@ -27,8 +29,7 @@ def with_fields(content: bytes, fields: Mapping[str, str | None]) -> bytes:
     start = _first_file(text)
     opening, body = text[:start], text[start:]
     for name in fields:
-        field = rf"^(# ?)?{name}[ \t]*:.*\n((# ?)?[ \t]+\S.*\n)*"
-        opening = re.sub(field, "", opening, flags=re.MULTILINE | re.IGNORECASE)
+        opening = _field(name).sub("", opening)
     end = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
     added = "".join(f"{name}: {_one_line(v)}{end}" for name, v in fields.items() if v is not None)
     if added and (not opening or opening[0] in " \t"):
@@ -38,13 +39,28 @@ def with_fields(content: bytes, fields: Mapping[str, str | None]) -> bytes:
     return encode(opening[:position] + added + opening[position:] + body)
 
 
+def without_comment_field(module: bytes, name: str) -> bytes:
+    """An override without a field of its leading comments."""
+    text = decode(module)
+    code = _FIRST_CODE.search(text)
+    start = code.start() if code else len(text)
+    return encode(_field(name).sub("", text[:start]) + text[start:])
+
+
 def has_field(content: bytes, name: str) -> bool:
     return with_fields(content, {name: None}) != with_fields(content, {})
 
 
+def _field(name: str) -> re.Pattern[str]:
+    """A field and the indented lines that continue it, in a comment or not."""
+    return re.compile(
+        rf"^(# ?)?{name}[ \t]*:.*\n((# )?[ \t]+\S.*\n)*", re.MULTILINE | re.IGNORECASE
+    )
+
+
 def _first_file(text: str) -> int:
     first = _FIRST_FILE.search(text)
-    return first.start() if first else 0
+    return first.start() if first else len(text)
 
 
 def _one_line(value: str) -> str:

@@ -7,14 +7,14 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vllm_graft.errors import refusal
+from vllm_graft.errors import GraftError, refusal
 from vllm_graft.install.operations import Warn
-
-JOURNAL = ".graft-journal"
+from vllm_graft.kit import Kit, read_kit
+from vllm_graft.kit.folders import KIT_JOURNAL
 
 Writes = dict[str, bytes | None]
 """New content by path in the kit, in the order to write it. None deletes the file."""
@@ -30,27 +30,47 @@ def editing(root: Path, warn: Warn) -> Iterator[None]:
         except BlockingIOError:
             warn(f"waiting for another run of graft on {root}")
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        if (root / JOURNAL).exists():
+        if (root / KIT_JOURNAL).exists():
             warn("recovering the kit from an interrupted run")
-            _recover(root)
+            _recover(root, keep_finished=True)
         yield
     finally:
         os.close(descriptor)
 
 
-def commit(root: Path, writes: Mapping[str, bytes | None]) -> None:
-    """The caller is `editing` the kit."""
-    journal = {name: [to_text(_read(root / name)), to_text(new)] for name, new in writes.items()}
+def commit(root: Path, writes: Mapping[str, bytes | None], verify: Callable[[Kit], None]) -> None:
+    """`verify` gets the kit as it then reads, and raises to undo it. The caller is `editing`."""
+    files = {name: [to_text(_read(root / name)), to_text(new)] for name, new in writes.items()}
+    folders = {str(f) for name in writes for f in Path(name).parents if not (root / f).exists()}
+    journal = {"files": files, "new_folders": sorted(folders, reverse=True)}
     try:
-        replace_file(root / JOURNAL, json.dumps(journal).encode())
+        replace_file(root / KIT_JOURNAL, json.dumps(journal).encode())
         for name, content in writes.items():
             _put(root, name, content)
+        verify(read_kit(root, while_writing=True))
     except BaseException:
         # If this fails too, the journal stays and the next run finishes the job.
         with suppress(OSError):
-            _recover(root)
+            _recover(root, keep_finished=False)
         raise
-    (root / JOURNAL).unlink()
+    (root / KIT_JOURNAL).unlink()
+
+
+def commit_draft(draft: Kit, writes: Mapping[str, bytes | None]) -> None:
+    """Write the files that make the kit into `draft`."""
+
+    def verify(found: Kit) -> None:
+        if {*found.overrides} != {*draft.overrides} or _in_order(found) != _in_order(draft):
+            raise misread()
+
+    commit(draft.root, writes, verify)
+
+
+def misread() -> GraftError:
+    return refusal(
+        "with the new files, the kit's folder would be read in another way",
+        "move its diffs into patches/ and its modules into vendor_overrides/vllm/",
+    )
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -79,35 +99,41 @@ def from_text(text: str | None) -> bytes | None:
     return None if text is None else base64.b64decode(text)
 
 
-def _recover(root: Path) -> None:
+def _recover(root: Path, *, keep_finished: bool) -> None:
     """Undo a half-written set of files, unless someone has built on it since."""
     try:
-        journal = json.loads((root / JOURNAL).read_bytes())
-        steps = [(name, from_text(old), from_text(new)) for name, (old, new) in journal.items()]
-        if any(os.path.isabs(name) or ".." in name.split("/") for name in journal):
+        journal = json.loads((root / KIT_JOURNAL).read_bytes())
+        files, folders = journal["files"], journal["new_folders"]
+        steps = [(name, from_text(old), from_text(new)) for name, (old, new) in files.items()]
+        if any(os.path.isabs(name) or ".." in name.split("/") for name in (*files, *folders)):
             raise ValueError
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         hint = "delete it, then check the kit with `graft apply --dry-run`"
-        raise refusal("this file is damaged", hint, file=JOURNAL) from None
-    found = {name: _read(root / name) for name in journal}
-    finished = all(found[name] == new for name, _, new in steps)
+        raise refusal("this file is damaged", hint, file=KIT_JOURNAL) from None
+    found = {name: _read(root / name) for name in files}
+    finished = keep_finished and all(found[name] == new for name, _, new in steps)
     if not finished and all(found[name] in (old, new) for name, old, new in steps):
         for name, old, _ in reversed(steps):
             _draft_of((root / name).resolve()).unlink(missing_ok=True)
-            if old is None or found[name] != old:
+            if found[name] != old:
                 _put(root, name, old)
-    (root / JOURNAL).unlink()
+        # An empty release folder would make the kit accept that release, with no changes.
+        for folder in folders:
+            with suppress(OSError):
+                (root / folder).rmdir()
+    (root / KIT_JOURNAL).unlink()
+
+
+def _in_order(kit: Kit) -> list[tuple[str, str]]:
+    diffs = sorted(kit.diffs, key=lambda diff: diff.release or "")
+    return [(diff.name, diff.sha256) for diff in diffs]
 
 
 def _put(root: Path, name: str, content: bytes | None) -> None:
-    if content is not None:
+    if content is None:
+        (root / name).unlink(missing_ok=True)
+    else:
         replace_file(root / name, content)
-        return
-    (root / name).unlink(missing_ok=True)
-    # An empty release folder would make the kit accept that release, with no changes.
-    for folder in Path(name).parents[:-2]:
-        with suppress(OSError):
-            (root / folder).rmdir()
 
 
 def _read(path: Path) -> bytes | None:

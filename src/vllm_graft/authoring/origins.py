@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from vllm_graft.authoring import github, web
 from vllm_graft.errors import Problem, UsageError, refusal
+from vllm_graft.kit.limits import MAX_BYTES
 from vllm_graft.kit.series import is_diff_name
 
 STANDARD_INPUT = "-"
@@ -33,16 +34,16 @@ def read_source(source: str, progress: web.Progress) -> Incoming:
     if _ADDRESS.match(source):
         return _download(source, progress)
     if source == STANDARD_INPUT:
-        name, content = "standard input", sys.stdin.buffer.read(web.MAX_BYTES + 1)
+        name, content = "standard input", sys.stdin.buffer.read(MAX_BYTES + 1)
     else:
         path = Path(source)
         if not path.exists() or path.is_dir():
             hint = "pass a diff, a mailbox, or an address that starts with https://"
             raise UsageError(Problem(f"{source} is not a file", hint))
         with path.open("rb") as stream:
-            name, content = path.name, stream.read(web.MAX_BYTES + 1)
-    if len(content) > web.MAX_BYTES:
-        fault = f"{name} is larger than {web.MAX_BYTES >> 20} MiB"
+            name, content = path.name, stream.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        fault = f"{name} is larger than {MAX_BYTES >> 20} MiB"
         raise refusal(fault, "check that it is the diff that you meant")
     return Incoming(content, _file_name(name), _with_hash(name, content))
 

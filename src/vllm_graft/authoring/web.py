@@ -12,11 +12,11 @@ from email.message import Message
 from urllib.parse import urljoin, urlsplit
 
 from vllm_graft.errors import Problem, UsageError, refusal
+from vllm_graft.kit.limits import MAX_BYTES
 
 Progress = Callable[[int, int | None], None]
 """Told the bytes so far, and their total if the server gives it."""
 
-MAX_BYTES = 64 << 20
 BY_HAND = "save the diff to a file, then run `graft add FILE`"
 
 _TIMEOUT_SECONDS = 30

@@ -8,11 +8,11 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 
 from vllm_graft.authoring import add as adding
-from vllm_graft.authoring.drafts import diff_file_name
+from vllm_graft.authoring.drafts import diff_file_name, kit_or_empty
 from vllm_graft.authoring.origins import STANDARD_INPUT, read_source, shown
 from vllm_graft.authoring.stock import open_release
 from vllm_graft.cli.common import chosen_install
-from vllm_graft.cli.kit_editing import edited_kit
+from vllm_graft.cli.kit_editing import locked_kit_folder
 from vllm_graft.cli.output import BOLD, DIM, GREEN, Output
 from vllm_graft.errors import GraftError, Problem, UsageError
 from vllm_graft.install.operations import reading
@@ -26,7 +26,8 @@ def add(args: Namespace, output: Output) -> int:
         raise UsageError(Problem("a diff on standard input has no name", "pass --name NAME"))
     file_name = args.name and diff_file_name(args.name)
     release, stock = _checked_against(args, output)
-    with edited_kit(args, output, may_create=True) as kit:
+    with locked_kit_folder(args, output, may_create=True) as root:
+        kit = kit_or_empty(root)
         with output.progress(f"Downloading {shown(args.source)}") as progress:
             incoming = read_source(args.source, progress)
         incoming = replace(incoming, file_name=file_name or incoming.file_name)

@@ -9,15 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_graft.authoring import kit_files
-from vllm_graft.authoring.drafts import kit_or_empty
 from vllm_graft.cli.output import Output
 from vllm_graft.errors import Problem, UsageError
-from vllm_graft.kit import Kit, is_kit
+from vllm_graft.kit import is_kit
 
 
 @contextmanager
-def edited_kit(args: Namespace, output: Output, *, may_create: bool) -> Iterator[Kit]:
-    """The kit under its lock. Never the shipped one, and a new one only where --kit says."""
+def locked_kit_folder(args: Namespace, output: Output, *, may_create: bool) -> Iterator[Path]:
+    """Never the shipped kit, and a new one only where --kit says."""
     root = (args.kit or Path.cwd()).resolve()
     if not is_kit(root) and not (may_create and args.kit):
         hint = "pass --kit DIR" + (
@@ -29,7 +28,7 @@ def edited_kit(args: Namespace, output: Output, *, may_create: bool) -> Iterator
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with kit_files.editing(root, output.warn):
-            yield kit_or_empty(root)
+            yield root
     finally:
         signal.signal(signal.SIGTERM, previous)
         if is_new:

@@ -41,8 +41,8 @@ class Output:
         """One item of a list, with its notes beneath it."""
         if not self._as_json:
             _print(sys.stdout, (f"  {label:<{width}}", style), (text, None))
-        for note in notes:
-            self.line(f"{'':{width + 4}}{note}", DIM)
+        for line in (part for note in notes for part in note.split("\n")):
+            self.line(f"{'':{width + 4}}{line}", DIM)
 
     def data(self, fields: Mapping[str, object]) -> None:
         if self._as_json:

@@ -18,6 +18,9 @@ _EXAMPLES = {
     "apply": ["--kit my-kit", "--dry-run --python /opt/venv/bin/python"],
     "status": ["--kit my-kit", "--url http://localhost:8000"],
     "add": ["fix.patch", "https://github.com/vllm-project/vllm/pull/44253 --name speculator"],
+    "capture": ["log-steps -m 'Log each scheduling step'", "log-steps vllm/v1/core"],
+    "check": ["0.35.0", "latest --markdown", "dist/vllm-0.35.0-cp38-abi3-linux_x86_64.whl"],
+    "rebase": ["0.35.0", "0.23.0 --from 0.22.1", "--continue"],
 }
 
 
@@ -69,6 +72,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("pin", commands.pin.__doc__)
     _define_add(add("add", "bring a diff or a GitHub pull request into the kit", "FILE|URL"))
+    summary = "turn edits in the install into a diff in the kit, or refresh one"
+    _define_capture(add("capture", summary, "NAME [PATH ...]"))
+    _define_check(add("check", "give each change a verdict on another release", "RELEASE|WHEEL"))
+    summary = "carry the kit to another release by three-way merge"
+    _define_rebase(add("rebase", summary, "RELEASE|WHEEL | --continue | --skip | --abort"))
     summary = "run each change's proof on stock vLLM (must fail) and with the kit (must pass)"
     _define_prove(add("prove", summary, "[CHANGE ...]"))
     return parser
@@ -97,6 +105,50 @@ def _define_add(command: argparse.ArgumentParser) -> None:
     _add_flag(command, "--shared", "store it for every release, though the kit has release folders")
     _add_flag(command, "--replace", "overwrite the kit's diff of the same name")
     _add_flag(command, "-n --dry-run", "check the diff, write nothing")
+
+
+def _define_capture(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME", help="a new diff, or one of the kit to refresh")
+    command.add_argument(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        default=[],
+        help="only these files or folders (default: all)",
+    )
+    command.add_argument("-m", "--message", metavar="TEXT", help="the diff's Description field")
+    command.add_argument(
+        "--wheel", metavar="FILE", help="take originals from here (default: pip downloads it)"
+    )
+    _add_flag(command, "-n --dry-run", "print the diff, write nothing")
+
+
+def _define_check(command: argparse.ArgumentParser) -> None:
+    command.add_argument("release", metavar="RELEASE|WHEEL", help=_RELEASE)
+    _add_from(command)
+    _add_flag(command, "--markdown", "print a report for a pull request")
+    _add_flag(command, "-v --verbose", "show each moved hunk, and all that upstream changed")
+
+
+def _define_rebase(command: argparse.ArgumentParser) -> None:
+    command.add_argument("release", nargs="?", metavar="RELEASE|WHEEL", help=_RELEASE)
+    _add_from(command)
+    steps = command.add_mutually_exclusive_group()
+    for step, meaning in {
+        "continue": "take the files in .graft-rebase/ as resolved, and go on",
+        "skip": "drop the change that stopped the rebase, and go on",
+        "abort": "discard .graft-rebase/, and leave the kit as it was",
+    }.items():
+        steps.add_argument(f"--{step}", dest="step", action="store_const", const=step, help=meaning)
+
+
+def _add_from(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--from",
+        dest="old",
+        metavar="RELEASE|WHEEL",
+        help="what the kit was written for (default: the kit's nearest release, else the install)",
+    )
 
 
 def _define_prove(command: argparse.ArgumentParser) -> None:

@@ -13,6 +13,8 @@ from vllm_graft.kit.series import SERIES_FILE, is_diff_name
 
 OVERRIDES_DIR = "vendor_overrides"
 PATCHES_DIR = "patches"
+# There while add, capture or rebase writes to a kit.
+KIT_JOURNAL = ".graft-journal"
 
 _LITTER_SUFFIXES = ("~", ".orig", ".rej", ".bak", ".pyc", ":Zone.Identifier")
 _LITTER_NAMES = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")

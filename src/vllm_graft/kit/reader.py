@@ -39,8 +39,13 @@ def default_kit() -> Path:
     return Path.cwd() if is_kit(Path.cwd()) else shipped_kit()
 
 
-def read_kit(root: Path) -> Kit:
+def read_kit(root: Path, *, while_writing: bool = False) -> Kit:
     """A folder in the kit's layout, a quilt folder, or a plain folder of overrides or diffs."""
+    if not while_writing and (root / folders.KIT_JOURNAL).exists():
+        raise refusal(
+            "add, capture or rebase has not finished writing to this kit",
+            "if it was interrupted, run it again: it first restores the kit",
+        )
     releases = tuple(sorted(folders.release_folders(root), key=release_order))
     overrides = [_override(root, n, None, t) for n, t in folders.loose_overrides(root).items()]
     listings: list[tuple[str, str | None, list[str]]] = [("", None, folders.loose_diff_files(root))]

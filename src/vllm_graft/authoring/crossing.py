@@ -1,0 +1,104 @@
+"""The two releases between which a kit's changes are carried, one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+from vllm_graft.authoring.history import History, faults, laid
+from vllm_graft.authoring.merge import Side, conflict, merge
+from vllm_graft.authoring.renames import Lines, Successors, has_left
+from vllm_graft.authoring.render import Files, differing, file_diff
+from vllm_graft.authoring.stock import Release
+from vllm_graft.authoring.verdicts import Carried
+from vllm_graft.install.overrides import extends_stock
+from vllm_graft.install.tree import File, Overlay
+from vllm_graft.kit import Change, Override
+from vllm_graft.kit.text import encode
+
+
+class Crossing:
+    """`tree` is the new release with the changes that have crossed so far.
+
+    `recall` gives the old side, or None if it cannot be had. It is called only once a change needs
+    it, as it may start a download.
+    """
+
+    def __init__(self, new: Release, recall: Callable[[], History | None]) -> None:
+        self.new = new
+        self.tree = Overlay(new.tree)
+        self._recall = recall
+
+    @cached_property
+    def history(self) -> History | None:
+        return self._recall()
+
+    def step(self, change: Change) -> Overlay | None:
+        """The change on its old release."""
+        return self.history.steps.get(change.name) if self.history else None
+
+    def accept(self, change: Change, files: Files) -> None:
+        if isinstance(change, Override):
+            files = {path: f for path, f in files.items() if f and not extends(change, f)}
+        self.tree = laid(self.tree, files)
+
+    def follow(self, carried: Carried, path: str, was: File | None, anchors: Lines) -> None:
+        """If the code of `path` is now in one other file, record that as a rename."""
+        now = self.tree.read(path)
+        is_gone = has_left(was, now)
+        homes = self._successors.of(path, was, anchors) if is_gone or (was and anchors) else []
+        if is_gone and len(homes) == 1:
+            carried.renames[path] = homes[0]
+            carried.notes.append(f"{path} is now {homes[0]}")
+        elif homes:
+            carried.notes.append(f"{path}: similar code is now in {' and '.join(homes[:3])}")
+
+    def merge_file(self, carried: Carried, path: str, was: File | None, ours: File | None) -> None:
+        """Repeat on the new release what took `path` from `was` to `ours`."""
+        landing = carried.renames.get(path, path)
+        now = self.tree.read(landing)
+        upstream = Side(f"vLLM {self.new.name}", now.data if now else b"")
+        kit = Side(carried.change.name, ours.data if ours else b"")
+        result, trouble = ours, None
+        if ours and now:
+            data, conflicts = merge(was.data if was else b"", upstream, kit)
+            result = File(data, now.mode if was and was.mode == ours.mode else ours.mode)
+            if conflicts:
+                trouble = f"{conflicts} conflict{'s' * (conflicts > 1)} with upstream's changes"
+        elif ours and was:
+            edits = Side(kit.label, encode(file_diff(path, was, ours)))
+            result = File(conflict(upstream, edits))
+            trouble = "this release has no such file. That does not mean the change is upstream"
+        elif now and was and now.data != was.data:
+            result = File(conflict(upstream, kit), now.mode)
+            trouble = "the change deletes this file, and upstream has edited it"
+        carried.files |= differing(self.tree, {landing: result})
+        if trouble:
+            unsettle(carried, landing, trouble)
+
+    def check_results(self, carried: Carried) -> None:
+        """A clean merge may still not compile."""
+        settled = {p: file for p, file in carried.files.items() if p not in carried.unsettled}
+        for path, problem in faults(self.tree, settled).items():
+            if not self.left_broken(carried.change):
+                unsettle(carried, path, problem.message)
+
+    def left_broken(self, change: Change) -> bool:
+        """Whether on the old release, too, it left a file for a later diff to mend."""
+        step = self.step(change)
+        return bool(step and isinstance(step.base, Overlay) and faults(step.base, step.changed))
+
+    @cached_property
+    def _successors(self) -> Successors:
+        return Successors(self.history.stock if self.history else None, self.new.tree)
+
+
+def unsettle(carried: Carried, path: str, reason: str) -> None:
+    carried.unsettled.append(path)
+    carried.notes.append(f"{path}: {reason}")
+    carried.fits = False
+
+
+def extends(override: Override, file: File) -> bool:
+    """Whether this version of an override runs the stock module."""
+    return extends_stock(Override(override.name, None, override.header, file.data, override.target))

@@ -1,0 +1,106 @@
+"""A rebase that has stopped for the user: `.graft-rebase/` in the kit."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from vllm_graft.authoring.kit_files import from_text, replace_file, to_text
+from vllm_graft.authoring.render import Files, differing
+from vllm_graft.authoring.working_files import is_litter
+from vllm_graft.errors import refusal
+from vllm_graft.install.tree import Disk, File, Tree
+from vllm_graft.kit.text import encode
+
+FOLDER = ".graft-rebase"
+STATE_FILE = f"{FOLDER}/state.json"
+UPSTREAM_DIFF = f"{FOLDER}/upstream.diff"
+
+_FORMAT = 1
+
+
+@dataclass
+class RebaseState:
+    """`old` and `new` are the name and the source of each release.
+
+    Each run replays the kit from its first change. `seen` holds the name and hash of each change
+    up to the last stop, and `resolutions` what the user made of each earlier stop: None to skip.
+    `stop` names the change whose files are laid out for editing.
+    """
+
+    old: list[str]
+    new: list[str]
+    seen: list[list[str]] = field(default_factory=list)
+    resolutions: dict[str, Files | None] = field(default_factory=dict)
+    stop: str | None = None
+
+    def save(self, root: Path) -> None:
+        resolutions = {
+            name: None if files is None else {path: _fields(f) for path, f in files.items()}
+            for name, files in self.resolutions.items()
+        }
+        fields = {"format": _FORMAT, **asdict(self), "resolutions": resolutions}
+        replace_file(root / FOLDER / ".gitignore", b"*\n")
+        replace_file(root / STATE_FILE, json.dumps(fields).encode())
+
+    @classmethod
+    def load(cls, root: Path) -> RebaseState | None:
+        if not (root / STATE_FILE).exists():
+            return None
+        try:
+            fields = json.loads((root / STATE_FILE).read_bytes())
+            if fields.pop("format") != _FORMAT:
+                raise ValueError
+            fields["resolutions"] = {
+                name: files
+                and {path: f and File(from_text(f[0]) or b"", f[1]) for path, f in files.items()}
+                for name, files in fields["resolutions"].items()
+            }
+            return cls(**fields)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            fault = "this file is damaged, or another version of graft wrote it"
+            hint = f"save your edits from {FOLDER}/, then run `graft rebase --abort`"
+            raise refusal(fault, hint, file=STATE_FILE) from None
+
+
+def lay_out(root: Path, tree: Tree, files: Files, upstream_diff: str) -> None:
+    """Write the release's modules, with `files` over them: a conflict may be resolved in any."""
+    for stale in (root / FOLDER / "vllm", root / UPSTREAM_DIFF):
+        if stale.is_dir():
+            shutil.rmtree(stale)
+        stale.unlink(missing_ok=True)
+    for path in _laid_out(tree, files):
+        if file := files[path] if path in files else tree.read(path):
+            target = root / FOLDER / path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(file.data)
+            target.chmod(file.mode | 0o600)
+    if upstream_diff:
+        (root / UPSTREAM_DIFF).write_bytes(encode(upstream_diff))
+
+
+def read_back(root: Path, tree: Tree, laid_over: Collection[str]) -> Files:
+    """How the files that were laid out now differ from `tree`."""
+    disk = Disk(root / FOLDER)
+    if disk.read("vllm/__init__.py") is None:
+        hint = "put it back, or run `graft rebase --skip` or `graft rebase --abort`"
+        raise refusal(f"{FOLDER}/vllm/ is gone or incomplete", hint)
+    paths = {*_laid_out(tree, laid_over), *(path for path in disk.paths() if not is_litter(path))}
+    return differing(tree, {path: disk.read(path) for path in sorted(paths)})
+
+
+def clear(root: Path) -> None:
+    (root / STATE_FILE).unlink(missing_ok=True)
+    if (root / FOLDER).exists():
+        shutil.rmtree(root / FOLDER)
+
+
+def _fields(file: File | None) -> list[object] | None:
+    return [to_text(file.data), file.mode] if file else None
+
+
+def _laid_out(tree: Tree, laid_over: Collection[str]) -> set[str]:
+    return {*(path for path in tree.paths() if path.endswith(".py")), *laid_over}

@@ -1,0 +1,52 @@
+"""What becomes of one change on another release."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from vllm_graft.authoring.render import Files
+from vllm_graft.install.diffs import Moved
+from vllm_graft.kit import Change
+
+
+class Verdict(str, Enum):
+    APPLIES = "applies"
+    MOVED = "moved"
+    UPSTREAM = "already upstream"
+    PARTLY_UPSTREAM = "partly upstream"
+    CONFLICTS = "conflicts"
+    RENAMED = "target renamed"
+    BASE_CHANGED = "base changed"
+
+
+@dataclass
+class Carried:
+    """`fits` says that `apply` would take the change as it is written.
+
+    `files` is its effect on the new release, and `unsettled` are those of them that someone must
+    resolve or review. `upstream_diff` is what the release did to an override's stock file.
+    """
+
+    change: Change
+    verdict: Verdict
+    fits: bool = False
+    notes: list[str] = field(default_factory=list)
+    files: Files = field(default_factory=dict)
+    unsettled: list[str] = field(default_factory=list)
+    renames: dict[str, str] = field(default_factory=dict)
+    upstream_diff: str = ""
+
+    @property
+    def main_notes(self) -> list[str]:
+        """All but those on hunks that only moved."""
+        return [note for note in self.notes if not isinstance(note, Moved)]
+
+    @property
+    def action(self) -> str:
+        """What `graft rebase` does: `keep`, `merge`, `drop`, or `stop` for the user."""
+        if self.verdict is Verdict.UPSTREAM:
+            return "drop"
+        if self.unsettled or not (self.files or self.fits):
+            return "stop"
+        return "keep" if self.fits else "merge"

@@ -1,0 +1,147 @@
+"""The `rebase` command."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections import Counter
+from contextlib import suppress
+
+from vllm_graft.authoring import rebase as rebasing
+from vllm_graft.authoring import rebase_state
+from vllm_graft.authoring.rebase_state import FOLDER, UPSTREAM_DIFF, RebaseState
+from vllm_graft.authoring.rebased_kit import Crossed
+from vllm_graft.authoring.stock import Release, open_release
+from vllm_graft.authoring.verdicts import Carried, Verdict
+from vllm_graft.cli.common import count
+from vllm_graft.cli.kit_editing import locked_kit_folder
+from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
+from vllm_graft.cli.releases import old_release
+from vllm_graft.errors import GraftError, Problem, UsageError, refusal
+from vllm_graft.install.overrides import extends_stock
+from vllm_graft.kit import Kit, Override, read_kit
+
+_WAYS_ON = "`graft rebase --continue`, `graft rebase --skip` or `graft rebase --abort`"
+
+
+def rebase(args: Namespace, output: Output) -> int:
+    if bool(args.release) == bool(args.step) or (args.step and args.old):
+        message = "rebase takes a release, or one of --continue, --skip and --abort"
+        raise UsageError(Problem(message, "run `graft rebase --help`"))
+    with locked_kit_folder(args, output, may_create=False) as root:
+        if args.step and not (root / rebase_state.STATE_FILE).exists():
+            raise refusal("no rebase is in progress", "start one with `graft rebase RELEASE`")
+        if args.step == "abort":
+            rebase_state.clear(root)
+            output.line("Aborted. The kit is as it was", BOLD)
+            output.data({"ok": True, "kit": str(root), "state": "aborted"})
+            return 0
+        kit = read_kit(root)
+        state, old, new = _begun(args, output, kit)
+        output.line(f"Kit in {root}", DIM)
+        output.line(f"vLLM {old.name} -> {new.name}", DIM)
+        progress = rebasing.rebase(kit, old, new, state, skip=args.step == "skip")
+
+    for item in progress.crossed[progress.earlier :]:
+        style = GREEN if item.files else YELLOW
+        output.row(item.outcome, style, item.carried.change.name, _notes(item))
+    if progress.stop:
+        _print_stop(output, kit, progress, progress.stop, show_hint=not args.json)
+    else:
+        _print_end(output, kit, progress, new.name, show_hint=not args.json)
+    output.data(
+        {
+            "ok": progress.stop is None,
+            "kit": str(kit.root),
+            "from": old.name,
+            "release": new.name,
+            "state": "stopped" if progress.stop else "done",
+            "changes": [
+                _fields(item.carried) | {"outcome": item.outcome} for item in progress.crossed
+            ],
+            "stop": progress.stop and _fields(progress.stop) | {"files": _to_edit(progress.stop)},
+            "written": progress.written,
+        }
+    )
+    return 1 if progress.stop else 0
+
+
+def _begun(args: Namespace, output: Output, kit: Kit) -> tuple[RebaseState, Release, Release]:
+    if state := RebaseState.load(kit.root):
+        if not args.step:
+            at = f", stopped at {state.stop}" if state.stop else ""
+            raise refusal(f"a rebase to {state.new[0]} is in progress{at}", f"run {_WAYS_ON}")
+        # The old release may have been read from an install that has been upgraded since.
+        first = _reopened(output, *state.old) or Release(state.old[0], state.old[0], output.status)
+        second = _reopened(output, *state.new)
+        if second is None:
+            fault = f"{state.new[1]} no longer holds vLLM {state.new[0]}"
+            raise refusal(fault, f"put it back, then run {_WAYS_ON}")
+        return state, first, second
+    new = open_release(args.release, output.status, output.warn)
+    old = old_release(args, output, kit, new.name, may_be_new=False)
+    if old is None or old.name == new.name:
+        message = f"nothing names a release, other than {new.name}, that the kit was written for"
+        raise UsageError(Problem(message, "pass --from RELEASE"))
+    return RebaseState([old.name, old.source], [new.name, new.source]), old, new
+
+
+def _reopened(output: Output, name: str, source: str) -> Release | None:
+    with suppress(GraftError):
+        release = open_release(source, output.status, output.warn)
+        if release.name == name:
+            return release
+    return None
+
+
+def _notes(item: Crossed) -> list[str]:
+    carried = item.carried
+    if carried.verdict is Verdict.UPSTREAM:
+        return ["the release has all of it"]
+    if carried.verdict is Verdict.PARTLY_UPSTREAM:
+        return ["the release has part of it"]
+    return [f"{old} is now {new}" for old, new in carried.renames.items() if item.files]
+
+
+def _print_stop(
+    output: Output, kit: Kit, progress: rebasing.Progress, stop: Carried, *, show_hint: bool
+) -> None:
+    is_review = isinstance(stop.change, Override) and extends_stock(stop.change)
+    output.row("review" if is_review else "conflict", RED, stop.change.name, stop.main_notes)
+    output.line(f"Stopped at change {len(progress.crossed) + 1} of {progress.total}", BOLD)
+    to_read = [UPSTREAM_DIFF] if stop.upstream_diff else []
+    for label, paths in (("read", to_read), ("edit", _to_edit(stop))):
+        for path in paths:
+            nearby = os.path.relpath(kit.root / path)
+            output.row(label, DIM, str(kit.root / path) if nearby.startswith("..") else nearby)
+    if show_hint:
+        task = (
+            "check that the override still suits the release" if is_review else "resolve each file"
+        )
+        output.hint(f"{task}, then run `graft rebase --continue`")
+        output.hint(
+            "or drop this change with `graft rebase --skip`, or give up with `graft rebase --abort`"
+        )
+
+
+def _print_end(
+    output: Output, kit: Kit, progress: rebasing.Progress, new: str, *, show_hint: bool
+) -> None:
+    outcomes = Counter(item.outcome for item in progress.crossed)
+    totals = "".join(f", {number} {outcome}" for outcome, number in outcomes.items())
+    output.line(f"Rebased {count(progress.total, 'change')} onto vLLM {new}{totals}", BOLD)
+    if not kit.releases and read_kit(kit.root).releases:
+        output.warn("the kit now has release folders, and refuses a release that has none")
+    if show_hint:
+        has_proofs = any(
+            item.files and item.carried.change.header.proofs for item in progress.crossed
+        )
+        output.hint(f"install vllm=={new}, then run `graft {'prove' if has_proofs else 'apply'}`")
+
+
+def _fields(carried: Carried) -> dict[str, object]:
+    return {"name": carried.change.name, "verdict": carried.verdict.value, "notes": carried.notes}
+
+
+def _to_edit(stop: Carried) -> list[str]:
+    return [f"{FOLDER}/{path}" for path in stop.unsettled]

@@ -1,0 +1,61 @@
+"""Works out which release `check` and `rebase` carry a kit from."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Collection
+
+from vllm_graft.authoring.stock import Release, installed_release, open_release
+from vllm_graft.cli.common import chosen_install
+from vllm_graft.cli.output import Output
+from vllm_graft.errors import GraftError, Problem, UsageError
+from vllm_graft.install import Install
+from vllm_graft.kit import Kit
+from vllm_graft.kit.lock import read_pins
+from vllm_graft.kit.releases import release_order
+
+
+def old_release(
+    args: Namespace, output: Output, kit: Kit, new: str, *, may_be_new: bool
+) -> Release | None:
+    """None if nothing says, or if `may_be_new` and the kit is already written for `new`."""
+    if args.old:
+        old = open_release(args.old, output.status, output.warn)
+        if kit.releases and old.name not in kit.releases:
+            listed = ", ".join(sorted(kit.releases, key=release_order))
+            raise UsageError(
+                Problem(
+                    f"this kit has nothing for vLLM {old.name}", f"pass --from with one of {listed}"
+                )
+            )
+        return old
+    known = kit.releases or {release for release, _ in read_pins(kit.root)}
+    if may_be_new and new in known:
+        return None
+    install = _install(args, output)
+    name = _nearest(known - {new}, new)
+    if install and install.release != new:
+        is_named = bool(args.site or args.python) and install.release in known
+        if is_named or name in (None, install.release):
+            return installed_release(install, output.status, output.warn)
+    listed_in_headers = {r for c in (*kit.overrides, *kit.diffs) for r in c.header.releases}
+    if name is None and not (may_be_new and new in listed_in_headers):
+        name = _nearest(listed_in_headers - {new}, new)
+    return Release(name, name, output.status) if name else None
+
+
+def _install(args: Namespace, output: Output) -> Install | None:
+    try:
+        return chosen_install(args, output)
+    except GraftError:
+        if args.site or args.python:
+            raise
+        return None
+
+
+def _nearest(releases: Collection[str], new: str) -> str | None:
+    """The newest release before `new`, or else the oldest after it."""
+    earlier = [release for release in releases if release_order(release) < release_order(new)]
+    if earlier:
+        return max(earlier, key=release_order)
+    return min(releases, key=release_order, default=None)
