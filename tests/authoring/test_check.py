@@ -81,6 +81,15 @@ def test_an_override(judge, content, changed, verdict, rebase):
     assert (found["verdict"], found["rebase"]) == (verdict, rebase)
 
 
+def test_a_diff_that_is_partly_upstream_says_what_is_left(graft, judge):
+    (found,) = judge({DIFF: fix(1, 5)}, {PATH: core(1)})
+    assert found["notes"] == [
+        f"{PATH}: hunk 1 is already there, at line 3",
+        f"{PATH}: still changes 2 lines",
+    ]
+    assert ["hunk 1" in graft("check", NEW, *words).out for words in ([], ["-v"])] == [False, True]
+
+
 def test_a_changed_base_comes_with_what_upstream_changed(graft, judge):
     (found,) = judge({OVERRIDE: EXTENDING_OVERRIDE}, {PATH: core(9).replace("step_8", "eighth")})
     assert "-    return 9\n+    return 90\n" in found["upstream_diff"]

@@ -102,7 +102,9 @@ def _hook_into_vllm() -> None:
             return stock_upload(data, device, dtype, out)
         if out is None:
             return Recorder.active.constant(lambda: stock_upload(data, device, dtype)).clone()
-        return out.copy_(Recorder.active.constant(lambda: stock_upload(data, out.device, out.dtype)))
+        return out.copy_(
+            Recorder.active.constant(lambda: stock_upload(data, out.device, out.dtype))
+        )
 
     CudaGraphManager.run_fullgraph = launch
     for name, module in list(sys.modules.items()):

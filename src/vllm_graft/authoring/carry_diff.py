@@ -34,8 +34,8 @@ def carry_diff(crossing: Crossing, diff: Diff, *, always_merge: bool) -> Carried
     step = crossing.step(diff) if attempt.problems or always_merge else None
     if attempt.problems:
         _follow_renames(crossing, diff, carried, attempt, step)
-        if carried.renames:
-            attempt = _attempt(crossing.tree, diff, carried.renames)
+        if carried.renames or step is None:
+            attempt = _attempt(crossing.tree, diff, carried.renames, advise=step is None)
 
     trust_attempt = not attempt.problems
     if step:
@@ -58,6 +58,10 @@ def carry_diff(crossing: Crossing, diff: Diff, *, always_merge: bool) -> Carried
             carried.notes += map(str, attempt.problems)
     crossing.check_results(carried)
     carried.verdict = _verdict(carried, is_known=trust_attempt or bool(step), is_partly=is_partly)
+    if carried.verdict is Verdict.PARTLY_UPSTREAM:
+        for path, file in carried.files.items():
+            lines = _size(crossing.tree, {path: file})
+            carried.notes.append(f"{path}: still changes {lines} line{'s' * (lines != 1)}")
     if carried.verdict is Verdict.UPSTREAM and not trust_attempt:
         carried.notes.append("the release has every edit, though the lines around them differ")
     return carried
@@ -75,10 +79,10 @@ def _verdict(carried: Carried, *, is_known: bool, is_partly: bool) -> Verdict:
     return Verdict.MOVED if any(isinstance(n, Moved) for n in carried.notes) else Verdict.APPLIES
 
 
-def _attempt(tree: Tree, diff: Diff, renames: dict[str, str]) -> _Attempt:
+def _attempt(tree: Tree, diff: Diff, renames: dict[str, str], *, advise: bool = False) -> _Attempt:
     view = Overlay(Renamed(tree, renames))
     try:
-        notes = lay_diff(view, diff, ())
+        notes = lay_diff(view, diff, (), advise=advise)
     except GraftError as error:
         return _Attempt(problems=error.problems)
     return _Attempt(differing(tree, {renames.get(p, p): f for p, f in view.changed.items()}), notes)

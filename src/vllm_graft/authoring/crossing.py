@@ -8,9 +8,10 @@ from functools import cached_property
 from vllm_graft.authoring.history import History, faults, laid
 from vllm_graft.authoring.merge import Side, conflict, merge
 from vllm_graft.authoring.renames import Lines, Successors, has_left
-from vllm_graft.authoring.render import Files, differing, file_diff
+from vllm_graft.authoring.render import Files, differing, file_diff, lines_of
 from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
+from vllm_graft.install.moves import holders
 from vllm_graft.install.overrides import extends_stock
 from vllm_graft.install.tree import File, Overlay
 from vllm_graft.kit import Change, Override
@@ -50,7 +51,11 @@ class Crossing:
         if is_gone and len(homes) == 1:
             carried.renames[path] = homes[0]
             carried.notes.append(f"{path} is now {homes[0]}")
-        elif homes:
+            return
+        if is_gone and was and not homes:
+            # It may have been folded into a file that both releases have.
+            homes = holders(self.tree, path, lines_of(was), within=path.rpartition("/")[0])
+        if homes:
             carried.notes.append(f"{path}: similar code is now in {' and '.join(homes[:3])}")
 
     def merge_file(self, carried: Carried, path: str, was: File | None, ours: File | None) -> None:

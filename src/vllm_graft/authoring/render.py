@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 
 from vllm_graft.errors import GraftError, refusal
 from vllm_graft.install.diffs import lay_diff
+from vllm_graft.install.lines import split_lines
 from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit import Diff, Header
 from vllm_graft.kit.text import encode
@@ -16,7 +16,6 @@ from vllm_graft.kit.text import encode
 Files = dict[str, File | None]
 """New content by path. None is a file that is deleted."""
 
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _CONTEXTS = (3, 10, 100, 100_000)
 
 
@@ -50,7 +49,7 @@ def file_diff(path: str, old: File | None, new: File | None, context: int = 3) -
 
 
 def lines_of(file: File | None) -> list[str]:
-    return _LINE.findall(file.data.decode("utf-8", "surrogateescape")) if file else []
+    return split_lines(file.data) if file else []
 
 
 def same(one: File | None, other: File | None) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from vllm_graft.authoring.render import Files
-from vllm_graft.install.diffs import Moved
+from vllm_graft.install.diffs import Moved, Present
 from vllm_graft.kit import Change
 
 
@@ -39,8 +39,8 @@ class Carried:
 
     @property
     def main_notes(self) -> list[str]:
-        """All but those on hunks that only moved."""
-        return [note for note in self.notes if not isinstance(note, Moved)]
+        """All but those on single hunks that moved or are there already."""
+        return [note for note in self.notes if not isinstance(note, Moved | Present)]
 
     @property
     def action(self) -> str:

@@ -127,7 +127,7 @@ def _define_check(command: argparse.ArgumentParser) -> None:
     command.add_argument("release", metavar="RELEASE|WHEEL", help=_RELEASE)
     _add_from(command)
     _add_flag(command, "--markdown", "print a report for a pull request")
-    _add_flag(command, "-v --verbose", "show each moved hunk, and all that upstream changed")
+    _add_flag(command, "-v --verbose", "show each hunk's place, and all that upstream changed")
 
 
 def _define_rebase(command: argparse.ArgumentParser) -> None:

@@ -99,7 +99,7 @@ def _notes(item: Crossed) -> list[str]:
     if carried.verdict is Verdict.UPSTREAM:
         return ["the release has all of it"]
     if carried.verdict is Verdict.PARTLY_UPSTREAM:
-        return ["the release has part of it"]
+        return ["the release has part of it", *carried.main_notes]
     return [f"{old} is now {new}" for old, new in carried.renames.items() if item.files]
 
 

@@ -29,17 +29,20 @@ class Moved(str):
     """A note that a hunk was found at another line."""
 
 
-def lay_diff(tree: Overlay, diff: Diff, extended: Collection[str]) -> list[str]:
+def lay_diff(
+    tree: Overlay, diff: Diff, extended: Collection[str], *, advise: bool = True
+) -> list[str]:
     """Change `tree`, and return notes for the user.
 
     `extended` holds the modules whose override runs the kept stock file: edits land on that file.
+    Without `advise`, an error does not search the package for code that has moved.
     """
     edits = diff.edits()
     targets = Targets(tree, edits)
-    editor = _Editor(tree, targets, extended)
+    editor = _Editor(tree, targets, extended, advise)
     problems = editor.apply_all(edits, ())
     if problems and (landed := _Editor(tree, targets, extended).landed(edits, problems)):
-        editor = _Editor(tree, targets, extended)
+        editor = _Editor(tree, targets, extended, advise)
         problems = editor.apply_all(edits, landed)
     if problems:
         raise GraftError(*problems)
@@ -54,10 +57,13 @@ def lay_diff(tree: Overlay, diff: Diff, extended: Collection[str]) -> list[str]:
 
 
 class _Editor:
-    def __init__(self, base: Overlay, targets: Targets, extended: Collection[str]) -> None:
+    def __init__(
+        self, base: Overlay, targets: Targets, extended: Collection[str], advise: bool = True
+    ) -> None:
         self.tree = Overlay(base)
         self._targets = targets
         self._extended = extended
+        self._advise = advise
         self._searches = 0
         self.notes: list[str] = []
         self.skipped = 0
@@ -210,13 +216,14 @@ class _Editor:
         return kept_path(path) if path in self._extended else path
 
     def _missing(self, edit: FileEdit, path: str) -> GraftError:
-        return missing_target(self.tree, path, _old_lines(edit) if self._may_search() else ())
+        searches = self._advise and self._may_search()
+        return missing_target(self.tree, path, _old_lines(edit) if searches else ())
 
     def _with_new_home(
         self, error: GraftError, edit: FileEdit, path: str, file: File
     ) -> GraftError:
         """Say so if the file has stayed, and the code that the diff changes has left it."""
-        if holds(file.data, _old_lines(edit)) or not self._may_search():
+        if not self._advise or holds(file.data, _old_lines(edit)) or not self._may_search():
             return error
         found = holders(self.tree, path, _old_lines(edit), within=path.rpartition("/")[0])
         if not found:
