@@ -47,6 +47,22 @@ def test_apply_lists_the_changes_and_the_digest(bench, graft):
     ]
 
 
+def test_apply_marks_diffs_that_the_release_has_or_the_series_disables(bench, graft):
+    series = "fix.patch\nagain.patch\n#off.patch\n"
+    bench.add({"patches/series": series, "patches/again.patch": FIX, "patches/off.patch": FIX})
+    graft("pin")
+    assert graft("apply")[1].splitlines()[-4:-1] == [
+        "  present   patches/again.patch",
+        "              vllm/core.py: hunk 1 is already there, at line 19",
+        "  disabled  patches/off.patch",
+    ]
+    report = graft("apply", "--json")[1]
+    assert (report["present"], report["disabled"]) == (
+        ["patches/again.patch"],
+        ["patches/off.patch"],
+    )
+
+
 def test_status_follows_the_install_and_succeeds_only_on_a_match(bench, graft):
     def status():
         code, report, _ = graft("status", "--json")

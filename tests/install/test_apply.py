@@ -4,6 +4,7 @@ import compileall
 import os
 import py_compile
 import shutil
+import subprocess
 
 import pytest
 
@@ -252,6 +253,28 @@ def test_state_that_cannot_be_trusted_is_refused(kit, state, cause):
     if state:
         write_files(kit.site, {"vllm/_graft/state.json": state})
     assert cause in str(kit.refusal("revert"))
+
+
+@pytest.mark.parametrize(
+    ("whole", "damaged"),
+    [
+        ('"vllm/core.py": {', '"vllm/../core.py": {'),
+        ('"mode": 420', '"mode": "rw"'),
+        ('"notes": []', '"notes": 1'),
+    ],
+)
+def test_state_with_a_value_that_graft_never_writes_is_refused(kit, whole, damaged):
+    kit.apply()
+    state = kit.read("vllm/_graft/state.json")
+    write_files(kit.site, {"vllm/_graft/state.json": state.replace(whole, damaged)})
+    assert "damaged" in str(kit.refusal("revert"))
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_an_install_inside_a_git_repository_is_patched_like_any_other(kit, tmp_path):
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    kit.apply()
+    assert kit.read("vllm/core.py") == FIXED_CORE
 
 
 def test_a_lost_original_is_refused(kit):

@@ -10,6 +10,7 @@ from tests.install.sites import FIX, RELEASE, STOCK, fingerprint, write_wheel
 from tests.kit.builders import unified, write_files
 from vllm_graft.errors import GraftError, UsageError
 from vllm_graft.install import find_install, install_at
+from vllm_graft.install.locate import rival_python
 
 
 @pytest.fixture
@@ -32,6 +33,24 @@ def test_the_first_on_the_path_is_chosen_and_the_others_are_named(
 def test_an_interpreter_without_vllm_is_refused(bare_python):
     with pytest.raises(GraftError, match="vLLM is not installed for"):
         find_install(bare_python)
+
+
+@pytest.mark.parametrize("launcher", ["#!{}\n", "#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n"])
+def test_the_vllm_command_shows_which_install_serves(
+    bench, tmp_path, monkeypatch, bare_python, launcher
+):
+    (served,) = tmp_path.glob("venv/lib/*/site-packages")
+    write_wheel(served)
+    write_files(tmp_path, {"bin/vllm": launcher.format(bare_python)})
+    (tmp_path / "bin/vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert rival_python(install_at(bench.site)) == bare_python
+    assert rival_python(install_at(served)) is None
+
+    venv.create(tmp_path / "tool", symlinks=True)
+    with pytest.raises(GraftError) as caught:
+        find_install(str(tmp_path / "tool/bin/python"))
+    assert f"--python {bare_python}" in caught.value.problems[0].hint
 
 
 def test_a_source_tree_is_refused(tmp_path, monkeypatch, bare_python):

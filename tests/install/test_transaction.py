@@ -1,22 +1,26 @@
 """All or nothing: a fault at every write, real kills, a real write limit, and two runs at once."""
 
 import compileall
+import errno
 import itertools
 import os
 import resource
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 from contextlib import suppress
 
 import pytest
 
-from tests.install.faults import Killed, fault_at
+from tests.install.faults import Killed, fault_at, read_only, watching_writes, written_paths
 from tests.install.sites import (
     FIX,
     FIXED_CORE,
     RECORD,
+    RELEASE,
+    STOCK,
     fingerprint,
     record_rows,
     run_python,
@@ -25,6 +29,7 @@ from tests.install.sites import (
 from tests.kit.builders import unified, write_files
 from vllm_graft.errors import GraftError
 from vllm_graft.install import transaction
+from vllm_graft.runtime.layout import JOURNAL_FILE
 
 KILL_AFTER_CORE = """
 import os, signal, sys
@@ -94,17 +99,40 @@ def test_a_fault_at_any_write_leaves_a_tree_that_is_or_becomes_whole(kit, tmp_pa
         kit.add({"patches/a.patch": FIX.replace("50", "51")})
     command = kit.revert if scenario == "revert" else kit.apply
     for write, before, after in trials(kit, tmp_path, command):
+        succeeded = False
         with fault_at(write, kind) as fault, suppress(Killed, GraftError):
-            command()
+            succeeded = command().changed
         if not fault.struck:
             break
         found = fingerprint(kit.site)
+        assert not succeeded or found == after, f"write {write}"
         if modules(found) not in (modules(before), modules(after)):
             assert kind == "kill"
             assert "half applied" in run_python(kit.site, "import vllm").stderr
         transaction.recover(kit.site, force=False)
         assert fingerprint(kit.site) in (before, after), f"write {write}"
     assert write > 15
+
+
+@pytest.mark.parametrize("scenario", ["apply", "revert"])
+def test_any_one_read_only_file_or_folder_leaves_a_whole_tree(kit, tmp_path, scenario):
+    if scenario == "revert":
+        kit.apply()
+    command, existing, written = getattr(kit, scenario), set(kit.site.rglob("*")), set()
+
+    def observed():
+        with watching_writes(lambda event, args: written.update(written_paths(event, args))):
+            command()
+
+    for number, before, after in trials(kit, tmp_path, observed):
+        obstacles = sorted(written & existing)
+        if number == len(obstacles):
+            break
+        with read_only(obstacles[number]), pytest.raises(GraftError, match="cannot write"):
+            command()
+        assert fingerprint(kit.site) == before, obstacles[number]
+        assert before != after
+    assert {kit.site / RECORD, kit.site / "vllm/core.py", kit.site / "vllm"} < set(obstacles)
 
 
 @pytest.mark.parametrize("scenario", ["apply", "revert"])
@@ -166,6 +194,43 @@ def test_a_reinstall_after_a_crash_is_not_rolled_back(kit, tmp_path):
     assert files == {p: v for p, v in fingerprint(write_wheel(tmp_path / "new")).items() if v[1]}
 
 
+def test_an_upgrade_that_overwrites_a_crashed_tree_is_not_rolled_back(kit):
+    kill_halfway(kit)
+    shutil.rmtree(kit.site / f"vllm-{RELEASE}.dist-info")
+    newer = STOCK | {"vllm/core.py": "NEWER = 1\n"}
+    write_wheel(kit.site, "2.0.0", newer)
+    kit.revert()
+    assert {path: kit.read(path) for path in newer} == newer
+    assert [p.name for p in kit.site.glob("*.dist-info")] == ["vllm-2.0.0.dist-info"]
+    assert not (kit.site / "vllm/_graft").exists()
+
+
+@pytest.mark.parametrize(
+    ("journal", "cause"),
+    [
+        ('{"format": 2}', "has format 2"),
+        ('{"format": 1, "steps": []}', "damaged"),
+        (
+            '{"format": 1, "steps": [{"number": 0, "path": "../a", "sha256": null, "existed": true}]}',
+            "damaged",
+        ),
+    ],
+)
+def test_a_journal_that_cannot_be_trusted_is_left_alone(kit, journal, cause):
+    kill_halfway(kit)
+    write_files(kit.site, {JOURNAL_FILE: journal})
+    assert cause in str(kit.refusal())
+
+
+def test_data_that_the_disk_refuses_only_at_the_sync_changes_nothing(kit, monkeypatch):
+    def refuse_files(descriptor):
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(os, "fsync", refuse_files)
+    assert "free some space" in kit.refusal().problems[0].hint
+
+
 def test_a_write_that_the_kernel_cuts_short_changes_nothing(kit):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
@@ -184,4 +249,16 @@ def test_two_runs_at_once_take_turns(kit):
             assert "waiting for another run" in run.stderr.readline()
     verdicts = sorted(run.communicate()[0].splitlines()[-1].split()[0] for run in runs)
     assert verdicts == ["Already", "Applied"]
+    assert kit.status().state == "applied"
+
+
+def test_a_run_that_waited_behind_a_killed_one_recovers(kit):
+    with transaction.locked(kit.site, shared=True, on_wait=pytest.fail):
+        doomed = graft(kit, "-c", KILL_AFTER_CORE)
+        assert "waiting" in doomed.stderr.readline()
+    doomed.communicate()
+    with transaction.locked(kit.site, shared=False, on_wait=pytest.fail):
+        runs = [graft(kit, "-m", "vllm_graft") for _ in range(2)]
+        assert all("waiting" in run.stderr.readline() for run in runs)
+    assert sorted("recovering" in run.communicate()[1] for run in runs) == [False, True]
     assert kit.status().state == "applied"

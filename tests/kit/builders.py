@@ -1,6 +1,7 @@
 """Builds small kits and diffs."""
 
 import difflib
+import io
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,8 +20,8 @@ def write_files(root: Path, files: Mapping[str, str | bytes]) -> Path:
 def unified(path: str, old: str | None, new: str | None, context: int = 3) -> str:
     """A diff as git writes it, without the git header. None is a file that is not there."""
     lines = difflib.unified_diff(
-        (old or "").splitlines(keepends=True),
-        (new or "").splitlines(keepends=True),
+        io.StringIO(old, newline="\n").readlines(),
+        io.StringIO(new, newline="\n").readlines(),
         "/dev/null" if old is None else f"a/{path}",
         "/dev/null" if new is None else f"b/{path}",
         n=context,

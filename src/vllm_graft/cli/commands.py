@@ -10,8 +10,7 @@ from pathlib import Path
 from vllm_graft import install as engine
 from vllm_graft.cli.common import chosen_install, chosen_kit, count, heading, summary
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
-from vllm_graft.cli.server_status import server_status
-from vllm_graft.kit import read_kit
+from vllm_graft.kit import is_kit, read_kit
 from vllm_graft.kit.lock import LOCK_FILE
 
 Command = Callable[[Namespace, Output], int]
@@ -39,7 +38,10 @@ def apply(args: Namespace, output: Output) -> int:
     plan = outcome.plan
     assert plan is not None
     for change in plan.changes:
-        output.row(change.form, GREEN, change.name, change.notes)
+        label = ("present", YELLOW) if change.name in plan.redundant else (change.form, GREEN)
+        output.row(*label, change.name, change.notes)
+    for name in kit.disabled:
+        output.row("disabled", DIM, name)
     for change in outcome.removed:
         output.row("removed", RED, change.name)
     verb = (
@@ -53,6 +55,8 @@ def apply(args: Namespace, output: Output) -> int:
             "dry_run": args.dry_run,
             "changed": outcome.changed,
             "changes": [asdict(change) for change in plan.changes],
+            "present": plan.redundant,
+            "disabled": kit.disabled,
             "removed": [change.name for change in outcome.removed],
         }
     )
@@ -75,6 +79,8 @@ def revert(args: Namespace, output: Output) -> int:
 def status(args: Namespace, output: Output) -> int:
     """compare the install with the kit, or ask a running server about every worker"""
     if args.url is not None:
+        from vllm_graft.cli.server_status import server_status
+
         return server_status(args, output)
     kit, install = chosen_kit(args), chosen_install(args, output)
     heading(output, install, kit)
@@ -98,11 +104,18 @@ def pin(args: Namespace, output: Output) -> int:
     # No fallback to the shipped kit: this command writes to the one that it is given.
     kit, install = read_kit((args.kit or Path.cwd()).resolve()), chosen_install(args, output)
     heading(output, install, kit)
+    was_kit = is_kit(kit.root)
     pins = engine.pin(install, kit, output.warn)
     for pinned in pins:
         output.row(pinned.state, DIM if pinned.state == "unchanged" else GREEN, pinned.path)
-    changed = any(pinned.state != "unchanged" for pinned in pins)
-    output.line(f"Wrote {LOCK_FILE}" if changed else "Nothing to pin", BOLD)
+    changed = not was_kit or any(pinned.state != "unchanged" for pinned in pins)
+    if not was_kit:
+        contents = f"{count(len(kit.overrides), 'override')} and {count(len(kit.diffs), 'diff')}"
+        output.line(f"The folder is now a kit of {contents}", BOLD)
+    elif changed:
+        output.line(f"Wrote {LOCK_FILE}", BOLD)
+    else:
+        output.line("Already pinned" if pins else "No override replaces a stock file", BOLD)
     fields = {"changed": changed, "pins": [asdict(pinned) for pinned in pins]}
     output.data(summary(install, kit, ok=True) | fields)
     return 0

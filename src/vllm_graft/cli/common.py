@@ -8,6 +8,7 @@ from argparse import Namespace
 from vllm_graft import install as engine
 from vllm_graft.cli.output import DIM, Output
 from vllm_graft.errors import Problem, UsageError
+from vllm_graft.install.locate import rival_python
 from vllm_graft.kit import Kit, default_kit, read_kit
 
 
@@ -23,6 +24,10 @@ def chosen_install(args: Namespace, output: Output) -> engine.Install:
     install = engine.find_install(args.python or sys.executable)
     for folder in install.other_copies:
         output.warn(f"{folder} holds another vllm package, which graft leaves alone")
+    if not args.python and (rival := rival_python(install)):
+        output.warn(
+            f"the vllm command on PATH serves another install: pass --python {rival} for it"
+        )
     return install
 
 

@@ -17,6 +17,7 @@ from vllm_graft.errors import Problem
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "32", "33", "36"
 
 _SUGGESTED_COMMAND = re.compile(r"`graft [^`]+(?=`)")
+_MOST_ERRORS = 50
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -82,6 +83,9 @@ class Output:
 
     def failure(self, problems: Sequence[Problem]) -> None:
         self.data({"ok": False, "errors": [asdict(problem) for problem in problems]})
+        if len(problems) > _MOST_ERRORS:
+            rest = f"{len(problems) - _MOST_ERRORS:,} more, which --json lists"
+            problems = [*problems[:_MOST_ERRORS], Problem(rest, problems[_MOST_ERRORS - 1].hint)]
         for problem, following in zip(problems, [*problems[1:], None], strict=True):
             _print(sys.stderr, ("error: ", RED), (str(problem), None))
             if following is None or following.hint != problem.hint:

@@ -1,8 +1,9 @@
 """Finds the vLLM that an interpreter would serve from, without importing it."""
 
 import json
+import os
 import re
-import subprocess
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ import importlib.util, json
 spec = importlib.util.find_spec("vllm")
 print("\\n" + json.dumps({"origin": spec and spec.origin, "path": sys.path}))
 """
+# Installers start a script with sh if the interpreter's path is long or has a space.
+_INTERPRETER = re.compile(r"""#!(?:/bin/sh\n'''exec' ['"]?)?(/[^\n'"]*/python[\d.]*)\b""")
 _METADATA_VERSION = re.compile(r"^Version: *(\S+)", re.MULTILINE)
 _MODULE_VERSION = re.compile(r"""^__version__ = (?:version = )?['"]([^'"]+)""", re.MULTILINE)
 
@@ -41,27 +44,57 @@ class Install:
 
 def find_install(python: str = sys.executable) -> Install:
     """The vLLM that `python` imports."""
-    try:
-        probe = subprocess.run([python, "-c", _PROBE], capture_output=True, check=True, timeout=60)
-        found = json.loads(probe.stdout.splitlines()[-1])
-        origin, search_path = found["origin"], found["path"]
-    except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
-        hint = "pass --python with the interpreter that runs vLLM"
-        raise UsageError(Problem(f"cannot run {python} as Python", hint)) from None
+    origin, search_path = _probe(python)
     if not origin:
+        serving = _serving_python(python)
         raise refusal(
             f"vLLM is not installed for {python}",
-            "pass --python with the interpreter that runs vLLM, or --site with its site-packages",
+            f"pass --python {serving}, which runs the vllm command"
+            if serving
+            else "pass --python with the interpreter that runs vLLM, or --site with its site-packages",
         )
     site = Path(origin).parents[1].resolve()
     if not _dist_infos(site):
         raise refusal(
             f"{python} imports vLLM from {site}, which is a source tree or an editable install",
-            "install a vLLM wheel, or pass --site with that folder to patch it all the same",
+            f"install a vLLM wheel, or pass --site {site} to patch that folder all the same",
         )
     folders = dict.fromkeys(Path(entry).resolve() for entry in (*search_path, "."))
     others = tuple(folder for folder in folders if folder != site and _holds_vllm(folder))
     return install_at(site, others)
+
+
+def rival_python(install: Install) -> str | None:
+    """The interpreter of the `vllm` command on PATH, if that would serve another install."""
+    serving = _serving_python(sys.executable)
+    try:
+        origin = serving and _probe(serving)[0]
+    except UsageError:
+        return None
+    return serving if origin and Path(origin).parents[1].resolve() != install.site else None
+
+
+def _serving_python(python: str) -> str | None:
+    """The interpreter that the `vllm` command names, unless it is in `python`'s environment."""
+    command = shutil.which("vllm")
+    if command is None or not os.access(command, os.R_OK):
+        return None
+    with open(command, "rb") as script:
+        found = _INTERPRETER.match(os.fsdecode(script.read(1024)))
+    return found[1] if found and os.path.dirname(found[1]) != os.path.dirname(python) else None
+
+
+def _probe(python: str) -> tuple[str | None, list[str]]:
+    """Where `python` finds vLLM's `__init__.py`, and its search path."""
+    import subprocess  # Here, because it is slow to import and --site needs none.
+
+    try:
+        probe = subprocess.run([python, "-c", _PROBE], capture_output=True, check=True, timeout=60)
+        found = json.loads(probe.stdout.splitlines()[-1])
+        return found["origin"], found["path"]
+    except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
+        hint = "pass --python with the interpreter that runs vLLM"
+        raise UsageError(Problem(f"cannot run {python} as Python", hint)) from None
 
 
 def install_at(site: Path, other_copies: tuple[Path, ...] = ()) -> Install:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.checks import check_result, compiles
-from vllm_graft.install.diffs import lay_diff
+from vllm_graft.install.diffs import Present, lay_diff
 from vllm_graft.install.loader import lay_loader
 from vllm_graft.install.overrides import extends_stock, lay_override
 from vllm_graft.install.state import AppliedChange
 from vllm_graft.install.tree import File, Overlay, Tree
-from vllm_graft.kit import Diff, Kit, Override, digest_of
+from vllm_graft.kit import Diff, Kit, Override
+from vllm_graft.kit.digest import digest_with
 from vllm_graft.kit.lock import Pins
 from vllm_graft.kit.reader import PACKAGE_DIR
 from vllm_graft.runtime.sources import source_hashes
@@ -21,7 +22,8 @@ from vllm_graft.runtime.sources import source_hashes
 class Plan:
     """`files` holds what differs from stock, with None for a file that the kit deletes.
 
-    `sources` are the hashes of our own package's files that the digest covers.
+    `sources` are the hashes of our own package's files that the digest covers. `redundant` names
+    the diffs of which the tree already had every part.
     """
 
     release: str
@@ -29,6 +31,7 @@ class Plan:
     changes: list[AppliedChange]
     files: dict[str, File | None]
     sources: dict[str, str]
+    redundant: tuple[str, ...] = ()
 
 
 def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
@@ -38,6 +41,7 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
     problems: list[Problem] = []
     first_failures: dict[str, str] = {}
     extended: set[str] = set()
+    redundant: list[str] = []
     versions: dict[str, list[tuple[str, File | None]]] = {}
     for change in kit.changes_for(release):
         attempt = Overlay(tree)
@@ -54,6 +58,9 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
             problems += [_after(first_failures, problem) for problem in found]
             first_failures = {p.file: change.name for p in found if p.file} | first_failures
             continue
+        is_idle = not any(_differs(file, tree.read(p)) for p, file in attempt.changed.items())
+        if is_idle and any(isinstance(note, Present) for note in notes):
+            redundant.append(change.name)
         tree.changed.update(attempt.changed)
         paths = sorted(attempt.changed)
         for path in paths:
@@ -70,7 +77,9 @@ def plan_kit(kit: Kit, pins: Pins, stock: Tree, release: str) -> Plan:
 
     lay_loader(tree)
     files = {p: file for p, file in sorted(tree.changed.items()) if _differs(file, stock.read(p))}
-    return Plan(release, digest_of(kit, release), applied, files, source_hashes(PACKAGE_DIR))
+    sources = source_hashes(PACKAGE_DIR)
+    digest = digest_with(kit, release, sources)
+    return Plan(release, digest, applied, files, sources, tuple(redundant))
 
 
 def _culprit(path: str, history: list[tuple[str, File | None]]) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import dataclass
 
 from vllm_graft.errors import refusal
 from vllm_graft.install.record import Displaced
@@ -11,6 +12,8 @@ from vllm_graft.install.tree import File
 from vllm_graft.runtime.layout import ORIGINALS_DIR, STATE_FILE, STATE_FORMAT
 
 REINSTALL = "run `pip install --force-reinstall --no-deps` on this vLLM, then `graft apply`"
+
+_OUR_PATH = re.compile(r"vllm/.+|vllm-[^/]+\.dist-info/RECORD")
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,14 @@ class State:
     sources: dict[str, str]
 
     def __bytes__(self) -> bytes:
-        return json.dumps({"format": STATE_FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+        return json.dumps({"format": STATE_FORMAT, **vars(self)}, default=vars).encode() + b"\n"
 
     @classmethod
     def parse(cls, data: bytes) -> State:
         try:
             fields = json.loads(data)
             require_format(fields["format"], STATE_FILE)
-            return cls(
+            state = cls(
                 release=fields["release"],
                 digest=fields["digest"],
                 changes=[AppliedChange(**change) for change in fields["changes"]],
@@ -78,8 +81,34 @@ class State:
                 displaced_rows=[(index, row) for index, row in fields["displaced_rows"]],
                 sources=fields.get("sources", {}),
             )
-        except (ValueError, LookupError, TypeError, AttributeError):
+            state._check()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise refusal("this file is damaged", REINSTALL, file=STATE_FILE) from None
+        return state
+
+    def _check(self) -> None:
+        """Raise unless each value is of the kind that graft writes."""
+        texts = [self.release, self.digest, *(row for _, row in self.displaced_rows)]
+        numbers = [index for index, _ in self.displaced_rows]
+        for change in self.changes:
+            texts += [change.name, change.form, change.sha256, *change.files, *change.notes]
+        for path, file in self.files.items():
+            checked_path(path)
+            if file.stock is not None:
+                checked_path(file.stock.saved_at)
+                texts.append(file.stock.link or path)
+                numbers += [file.stock.mode, file.stock.mtime_ns or 0]
+        if not all(isinstance(text, str) and text for text in texts):
+            raise ValueError
+        if not all(isinstance(number, int) and abs(number) < 1 << 63 for number in numbers):
+            raise ValueError
+
+
+def checked_path(path: str) -> str:
+    """A path from the state or the journal. Graft writes only to the package and its RECORD."""
+    if not _OUR_PATH.fullmatch(path) or ".." in path.split("/") or not path.isprintable():
+        raise ValueError(path)
+    return path
 
 
 def require_format(found: object, path: str) -> None:

@@ -147,7 +147,8 @@ def _fault_in(name: str) -> str | None:
     parts = _parts(name)
     if not parts or ".." in parts:
         return "this path leaves the package"
-    if not all(part.isprintable() and len(part.encode()) <= _LONGEST_PART_BYTES for part in parts):
+    fits = (part.isprintable() and len(part.encode()) <= _LONGEST_PART_BYTES for part in parts)
+    if not all(fits) or parts[-1] == ".py":
         return "this cannot be the name of a file in a wheel"
     return None
 

@@ -14,19 +14,20 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_graft.errors import refusal
 from vllm_graft.install.bytecode import bytecode_on_disk, source_of
-from vllm_graft.install.state import require_format
+from vllm_graft.install.durable import sync
+from vllm_graft.install.record import Record
+from vllm_graft.install.state import checked_path, require_format
 from vllm_graft.install.steps import Step
 from vllm_graft.install.tree import Disk, File, sha256_of
 from vllm_graft.runtime.layout import JOURNAL_FILE, STATE_FORMAT, TRANSACTION_DIR
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     """A step in the journal. `sha256` is that of the new content, and None for a deletion."""
 
     number: int
@@ -71,14 +72,19 @@ def commit(site: Path, steps: Sequence[Step]) -> None:
     if not steps:
         return
     try:
-        for entry in _stage(site, steps):
+        entries = _stage(site, steps)
+        for entry in entries[:-1]:
             _take(site, entry)
+        # After a power cut, the last rename must not be on disk without the others.
+        sync(_folders(site, entries))
+        _take(site, entries[-1])
     except BaseException:
         # If this fails too, the journal stays and the next run finishes the job.
         with suppress(OSError):
             recover(site, force=True)
         raise
-    recover(site, force=True)
+    sync(_folders(site, entries[-1:]))
+    _close(site, entries)
 
 
 def recover(site: Path, *, force: bool) -> None:
@@ -86,19 +92,41 @@ def recover(site: Path, *, force: bool) -> None:
     if is_interrupted(site):
         entries = _read_journal(site)
         if not entries[-1].was_taken(site):
+            reinstalled = _reinstalled_files(site, entries[0])
             for entry in reversed(entries):
-                _undo(site, entry, force=force)
-        for folder in sorted({(site / entry.path).parent for entry in entries}, reverse=True):
-            _prune(site, folder)
-            _sync(folder)
-        (site / JOURNAL_FILE).unlink()
-    if (site / TRANSACTION_DIR).exists():
+                if entry.path not in reinstalled:
+                    _undo(site, entry, force=force)
+        sync(_folders(site, entries))
+        _close(site, entries)
+    elif (site / TRANSACTION_DIR).exists():
         shutil.rmtree(site / TRANSACTION_DIR)
+
+
+def _close(site: Path, entries: Sequence[_Entry]) -> None:
+    """Emptied folders go only now, so that a rollback needs no space to make them again."""
+    for folder in _folders(site, entries):
+        _prune(site, folder)
+    (site / JOURNAL_FILE).unlink()
+    shutil.rmtree(site / TRANSACTION_DIR)
+
+
+def _folders(site: Path, entries: Sequence[_Entry]) -> list[Path]:
+    names = {entry.path.rpartition("/")[0] for entry in entries}
+    return [site / name for name in sorted(names, reverse=True)]
+
+
+def _reinstalled_files(site: Path, first: _Entry) -> set[str]:
+    """What an installer has overwritten since the crash. A rollback must leave that alone."""
+    if not (first.path.endswith(".dist-info/RECORD") and first.was_taken(site)):
+        return set()
+    records = [Record.parse(path.read_bytes()) for path in site.glob("vllm-*.dist-info/RECORD")]
+    theirs = [record for record in records if JOURNAL_FILE not in record]
+    return {path for record in theirs for path in (first.path, *record.paths())}
 
 
 def _stage(site: Path, steps: Sequence[Step]) -> list[_Entry]:
     _make_folder(site / TRANSACTION_DIR)
-    entries = []
+    entries, written = [], []
     present: dict[str, bool] = {}
     for number, step in enumerate(steps):
         target = site / step.path
@@ -106,16 +134,18 @@ def _stage(site: Path, steps: Sequence[Step]) -> list[_Entry]:
         entry = _Entry(number, step.path, sha256_of(step.file), existed)
         if step.file:
             _write(entry.staged(site), step.file, replacing=target)
-            if existed:
-                _back_up(target, entry.backup(site))
+            written += [entry.staged(site)] if step.file.link is None else []
+            if existed and not _linked(target, entry.backup(site)):
+                shutil.copy2(target, entry.backup(site), follow_symlinks=False)
+                written.append(entry.backup(site))
         present[step.path] = step.file is not None
         entries.append(entry)
-    journal = {"format": STATE_FORMAT, "steps": [asdict(entry) for entry in entries]}
+    journal = {"format": STATE_FORMAT, "steps": [entry._asdict() for entry in entries]}
     draft = site / f"{JOURNAL_FILE}.new"
     _write(draft, File(json.dumps(journal).encode()), replacing=draft)
-    _sync(draft.parent)
+    sync([*written, draft, draft.parent])
     draft.replace(site / JOURNAL_FILE)
-    _sync(draft.parent)
+    sync([draft.parent, site / "vllm"])
     return entries
 
 
@@ -141,7 +171,7 @@ def _undo(site: Path, entry: _Entry, *, force: bool) -> None:
     ):
         raise refusal(
             "edited after a run of graft was interrupted, and recovery would discard the edit",
-            "save the edit elsewhere, then run the command again with --force",
+            "save the edit elsewhere, then run `graft apply --force`",
             file=entry.path,
         )
     for cached in bytecode_on_disk(site, entry.path):
@@ -159,8 +189,11 @@ def _read_journal(site: Path) -> list[_Entry]:
     try:
         journal = json.loads((site / JOURNAL_FILE).read_bytes())
         require_format(journal["format"], JOURNAL_FILE)
-        return [_Entry(**step) for step in journal["steps"]]
-    except (ValueError, LookupError, TypeError):
+        entries = [_Entry(**step) for step in journal["steps"]]
+        if not [checked_path(entry.path) for entry in entries]:
+            raise ValueError
+        return entries
+    except (ValueError, LookupError, TypeError, RecursionError):
         hint = f"delete {site / TRANSACTION_DIR}, reinstall vLLM, then run `graft apply`"
         raise refusal("this file is damaged", hint, file=JOURNAL_FILE) from None
 
@@ -171,8 +204,6 @@ def _write(path: Path, file: File, *, replacing: Path) -> None:
         return
     with path.open("xb") as stream:
         stream.write(file.data)
-        stream.flush()
-        os.fsync(stream.fileno())
     _inherit_owner(path)
     path.chmod(file.mode)
     if file.mtime_ns is not None:
@@ -184,11 +215,13 @@ def _write(path: Path, file: File, *, replacing: Path) -> None:
             os.utime(path, (previous + 1, previous + 1))
 
 
-def _back_up(path: Path, backup: Path) -> None:
+def _linked(path: Path, link: Path) -> bool:
+    """Make a hard link, if the file system and the file's owner allow one."""
     try:
-        os.link(path, backup, follow_symlinks=False)
+        os.link(path, link, follow_symlinks=False)
     except OSError:
-        shutil.copy2(path, backup, follow_symlinks=False)
+        return False
+    return True
 
 
 def _make_folder(folder: Path) -> None:
@@ -212,17 +245,7 @@ def _prune(site: Path, folder: Path) -> None:
     """Remove folders with nothing left but bytecode, which would import as empty packages."""
     while folder != site:
         if folder.is_dir():
-            if any(entry.name != "__pycache__" for entry in folder.iterdir()):
+            if any(name != "__pycache__" for name in os.listdir(folder)):
                 return
             shutil.rmtree(folder)
         folder = folder.parent
-
-
-def _sync(folder: Path) -> None:
-    # Some file systems cannot sync a folder, and a pruned folder needs none.
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
