@@ -210,10 +210,7 @@ def test_an_upgrade_that_overwrites_a_crashed_tree_is_not_rolled_back(kit):
     [
         ('{"format": 2}', "has format 2"),
         ('{"format": 1, "steps": []}', "damaged"),
-        (
-            '{"format": 1, "steps": [{"number": 0, "path": "../a", "sha256": null, "existed": true}]}',
-            "damaged",
-        ),
+        ('{"format":1,"steps":[{"number":0,"path":"../a","sha256":"","existed":0}]}', "damaged"),
     ],
 )
 def test_a_journal_that_cannot_be_trusted_is_left_alone(kit, journal, cause):

@@ -14,11 +14,13 @@ from vllm_graft.install.targets import Targets, require_patchable
 from vllm_graft.install.tree import File, Overlay
 from vllm_graft.kit import Diff
 from vllm_graft.kit.diff import FileEdit, files_left_out
+from vllm_graft.kit.limits import MAX_LINES_READ, SPLIT
 from vllm_graft.runtime.layout import kept_path
 
 # Looking for a file's code elsewhere reads much of the package.
 _MOST_SEARCHES = 5
 _MOST_COMMITS_UNDONE = 50
+_LONG_LINE = 100
 
 
 class Present(str):
@@ -64,7 +66,7 @@ class _Editor:
         self._targets = targets
         self._extended = extended
         self._advise = advise
-        self._searches = 0
+        self._searches = self._lines_read = 0
         self.notes: list[str] = []
         self.skipped = 0
 
@@ -79,6 +81,8 @@ class _Editor:
                     self.apply(edit)
             except GraftError as error:
                 problems += error.problems
+            if self._lines_read > MAX_LINES_READ:
+                raise refusal(f"it edits files of over {MAX_LINES_READ:,} lines in all", SPLIT)
         return problems
 
     def landed(self, edits: Sequence[FileEdit], problems: Sequence[Problem]) -> set[int]:
@@ -155,6 +159,7 @@ class _Editor:
         file = self.tree.read(landing)
         if file is None:
             raise self._missing(edit, path)
+        self._lines_read += max(file.data.count(b"\n"), len(file.data) // _LONG_LINE)
         try:
             data, placements = apply_hunks(file.data, edit.hunks)
         except GraftError as error:

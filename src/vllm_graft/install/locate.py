@@ -47,12 +47,10 @@ def find_install(python: str = sys.executable) -> Install:
     origin, search_path = _probe(python)
     if not origin:
         serving = _serving_python(python)
-        raise refusal(
-            f"vLLM is not installed for {python}",
-            f"pass --python {serving}, which runs the vllm command"
-            if serving
-            else "pass --python with the interpreter that runs vLLM, or --site with its site-packages",
-        )
+        hint = "pass --python with the interpreter that runs vLLM, or --site with its site-packages"
+        if serving:
+            hint = f"pass --python {serving}, which runs the vllm command"
+        raise refusal(f"vLLM is not installed for {python}", hint)
     site = Path(origin).parents[1].resolve()
     if not _dist_infos(site):
         raise refusal(

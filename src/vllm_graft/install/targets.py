@@ -17,6 +17,7 @@ _LITTER_SUFFIXES = (".orig", ".rej", ".bak", "~", ".pyc")
 _NOT_SHIPPED = ("tests", "docs", "examples", "benchmarks", "tools", "docker")
 _COMPILED = ("csrc", "cmake", "rust", "CMakeLists.txt")
 _LONGEST_PART_BYTES = 240
+_MOST_PARTS = 40
 _DROP_IT = "take that file out of the diff, then run `graft apply`"
 
 
@@ -148,7 +149,7 @@ def _fault_in(name: str) -> str | None:
     if not parts or ".." in parts:
         return "this path leaves the package"
     fits = (part.isprintable() and len(part.encode()) <= _LONGEST_PART_BYTES for part in parts)
-    if not all(fits) or parts[-1] == ".py":
+    if not all(fits) or len(parts) > _MOST_PARTS or parts[-1] == ".py":
         return "this cannot be the name of a file in a wheel"
     return None
 

@@ -23,10 +23,10 @@ _GIT_FIELD = re.compile(
 _QUOTED = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abfnrtv"\\])*"'
 _TIMESTAMP = re.compile(r"\t.*| +(\d{4}-\d\d-\d\d |\w{3} \w{3} +\d+ )\d\d:\d\d.*")
 _EPOCH = re.compile(r"\s(1970-01-01|1969-12-31) \d\d:[03]0:00(\.0+)? [-+]\d{4}$")
-_BINARY = re.compile(r"GIT binary patch|Binary files (.{1,1024}) and (.{1,1024}) differ")
+_BINARY = re.compile(r"GIT binary patch|Binary files (?=.* differ\s*$)(.+?) and (.+) differ")
 _OTHER_FORMAT = re.compile(r"diff --(cc|combined) |\*{15}$")
 _HTML = re.compile(r"\s*(<[?!][^>]*>\s*){0,9}<(!doctype html|html|head|body)\b", re.IGNORECASE)
-_ONLY_IN = re.compile(r"^Only in (.{1,1024}): (.{1,1024}\.py)\r?$", re.MULTILINE)
+_ONLY_IN = re.compile(r"^Only in ([^:\n]+): (.+\.py)\r?$", re.MULTILINE)
 _REGULAR_FILE_MODES = ("100644", "100755", "100664")
 
 

@@ -6,15 +6,17 @@ MAX_BYTES = 32 << 20
 MAX_HUNKS = 50_000
 MAX_FILES = 10_000
 MAX_NAME_LENGTH = 1024
+# Over all the files that it edits, each as often as it is edited.
+MAX_LINES_READ = 10_000_000
 # Of two lines, in placing one file's hunks.
 MAX_COMPARISONS = 10_000_000
 
-_SPLIT = "split it into smaller diffs, then run `graft apply`"
+SPLIT = "split it into smaller diffs, then run `graft apply`"
 
 
 def require_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise refusal(f"it has {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB", _SPLIT)
+        raise refusal(f"it has {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB", SPLIT)
 
 
 def require_counts(text: str) -> None:
@@ -26,4 +28,4 @@ def require_counts(text: str) -> None:
         (files, MAX_FILES, "files"),
     ):
         if number > limit:
-            raise refusal(f"it has {number:,} {noun}, over the limit of {limit:,}", _SPLIT)
+            raise refusal(f"it has {number:,} {noun}, over the limit of {limit:,}", SPLIT)
