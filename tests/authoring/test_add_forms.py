@@ -1,4 +1,4 @@
-"""`add` takes and refuses the same forms of diff as `apply`, and stores what gives the same tree."""
+"""`add` takes and refuses the same forms of diff as `apply`, with the same result."""
 
 import pytest
 

@@ -9,10 +9,10 @@ from tests.install.forms import FILE_HEADER, OPERATIONS, REFUSED, SAME_AS_CLEAN
 from tests.install.sites import CORE, FIX, FIXED_CORE
 from tests.kit.builders import unified
 from vllm_graft.errors import GraftError
+from vllm_graft.install import diffs
 from vllm_graft.install.checks import check_result
-from vllm_graft.install.diffs import lay_diff
 from vllm_graft.install.tree import Disk, Overlay
-from vllm_graft.kit import Diff, limits
+from vllm_graft.kit import Diff
 from vllm_graft.kit.header import diff_header
 
 HUNK = "@@ -1 +1 @@\n-a\n+b\n"
@@ -67,19 +67,15 @@ def test_a_diff_over_the_size_limit_is_refused_unread(bench):
     assert "patches/huge.patch: it has 68,719,476,736 bytes" in str(bench.refusal())
 
 
-def test_a_diff_that_edits_large_files_too_often_is_refused(bench):
-    megabytes = 10
-    edits = limits.MAX_LINES_READ // (megabytes * 10_000) + 1
-    diff = (
-        new_file("table.txt", "a" * megabytes * 10**6 + "\nb\n")
-        + f"{TABLE_HEADER}@@\n-b\n+c\n" * edits
-    )
-    assert "lines in all" in str(bench.add({"patches/odd.patch": diff}).refusal())
+def test_a_diff_that_edits_too_many_lines_of_files_is_refused(bench, monkeypatch):
+    monkeypatch.setattr(diffs, "MAX_LINES_READ", CORE.count("\n"))
+    bench.add({"patches/odd.patch": FIX}).apply()
+    assert "lines in all" in str(bench.add({"patches/odd.patch": FIX + FIX}).refusal())
 
 
 def laid(disk: Disk, content: bytes) -> Overlay:
     tree = Overlay(disk)
-    lay_diff(tree, Diff("a.patch", None, diff_header(content), content), ())
+    diffs.lay_diff(tree, Diff("a.patch", None, diff_header(content), content), ())
     for path in tree.changed:
         check_result(tree, path)
     return tree

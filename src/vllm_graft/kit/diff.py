@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_graft.errors import GraftError, refusal
-from vllm_graft.kit.hunk import REGENERATE, Hunk, read_hunk, starts_file
+from vllm_graft.kit.hunk import CUT_OFF, REGENERATE, Hunk, read_hunk, starts_file
 from vllm_graft.kit.limits import MAX_NAME_LENGTH, require_counts, require_size
 from vllm_graft.kit.mail import MAIL_START, decode_mails
 from vllm_graft.kit.text import decode, encode
@@ -97,6 +97,8 @@ def parse_diff(content: bytes) -> list[FileEdit]:
     if not edits:
         cause = ": it has colour codes, so pass --no-color to git" if "\x1b[" in text else ""
         raise refusal(f"this file holds no unified diff{cause}", REGENERATE)
+    if text[-1] not in "\r\n" and lines[-1].startswith("+"):
+        _require_whole(edits[-1])
     return edits
 
 
@@ -116,6 +118,12 @@ def _split(text: str) -> list[str]:
     if any(line.startswith(("@@", _GIT_START)) and line.endswith("\r") for line in lines):
         return [line.removesuffix("\r") for line in lines]
     return lines
+
+
+def _require_whole(edit: FileEdit) -> None:
+    """Refuse a diff that stops within an added line, where its last header promises more."""
+    if edit.hunks and edit.hunks[-1].old_start is not None and not edit.hunks[-1].counted:
+        raise refusal(f"it {CUT_OFF}", REGENERATE, file=edit.name, hunk=len(edit.hunks))
 
 
 def _after_message(lines: Sequence[str], index: int) -> int:
