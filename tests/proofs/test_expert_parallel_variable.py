@@ -47,6 +47,7 @@ def served_with(model: str, *arguments: str) -> bool:
     parser = FlexibleArgumentParser()
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
     namespace = parser.parse_args(["serve", model, *arguments])
+    namespace.model = namespace.model_tag  # As the subcommand does. The default is on the Hub.
     return AsyncEngineArgs.from_cli_args(namespace).enable_expert_parallel
 
 
