@@ -59,9 +59,9 @@ def add(
         raise refusal(f"its Releases field leaves out {release}", hint, change=incoming.file_name)
 
     path = kit.root / diff.name
-    state = "added"
-    if path.exists():
-        state = "unchanged" if path.read_bytes() == diff.content else "replaced"
+    state = "unchanged" if any(other.name == diff.name for other in kit.diffs) else "added"
+    if path.exists() and path.read_bytes() != diff.content:
+        state = "replaced"
     if state == "replaced" and not replace:
         hint = "pass --replace to update it, or --name to keep both"
         raise refusal("the kit has another diff of this name", hint, change=diff.name)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from vllm_graft.authoring.kit_files import from_text, replace_file, to_text
-from vllm_graft.authoring.render import Files, differing
+from vllm_graft.authoring.render import Files, differing, same
 from vllm_graft.authoring.working_files import is_litter
 from vllm_graft.errors import refusal
 from vllm_graft.install.tree import Disk, File, Tree
@@ -68,16 +68,22 @@ class RebaseState:
 
 def lay_out(root: Path, tree: Tree, files: Files, upstream_diff: str) -> None:
     """Write the release's modules, with `files` over them: a conflict may be resolved in any."""
-    for stale in (root / FOLDER / "vllm", root / UPSTREAM_DIFF):
-        if stale.is_dir():
-            shutil.rmtree(stale)
-        stale.unlink(missing_ok=True)
-    for path in _laid_out(tree, files):
-        if file := files[path] if path in files else tree.read(path):
+    wanted = {
+        path: files[path] if path in files else tree.read(path) for path in _laid_out(tree, files)
+    }
+    # From one stop to the next, only a few of some thousands of files differ.
+    disk = Disk(root / FOLDER)
+    found = {path: disk.read(path) for path in disk.paths()}
+    for path, file in found.items():
+        if file is None or not same(file, wanted.get(path)):
+            (root / FOLDER / path).unlink()
+    for path, file in wanted.items():
+        if file and not same(found.get(path), file):
             target = root / FOLDER / path
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(file.data)
             target.chmod(file.mode | 0o600)
+    (root / UPSTREAM_DIFF).unlink(missing_ok=True)
     if upstream_diff:
         (root / UPSTREAM_DIFF).write_bytes(encode(upstream_diff))
 

@@ -19,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = {"--kit": args.kit, "--python": args.python, "--site": args.site}
     options = [str(word) for option in given.items() if option[1] for word in option]
     output = Output(as_json=args.json, options=options)
+    takes_operands = args.command in ("add", "capture", "check", "rebase")
+    again = "run the command again" if takes_operands else f"run `graft {args.command}`"
     try:
         exit_code: int = args.run(args, output)
         sys.stdout.flush()
@@ -29,10 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        hint = f"check that path and its permissions, then run `graft {args.command}`"
+        hint = f"check that path, its permissions and its disk, then {again}"
         output.failure([Problem(error.strerror or str(error), hint, file=error.filename)])
         return 1
     except KeyboardInterrupt:
-        output.failure([Problem("interrupted", "run `graft status`")])
+        output.failure([Problem("interrupted", again if takes_operands else "run `graft status`")])
         return _INTERRUPTED
     return exit_code

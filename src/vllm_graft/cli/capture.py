@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_graft.authoring import capture as capturing
 from vllm_graft.authoring.drafts import kit_or_empty
 from vllm_graft.authoring.install_edits import editing_install
-from vllm_graft.authoring.stock import open_release
+from vllm_graft.authoring.stock import Release, open_release
 from vllm_graft.cli.common import chosen_install, count, heading, summary
 from vllm_graft.cli.kit_editing import locked_kit_folder
 from vllm_graft.cli.output import BOLD, GREEN, YELLOW, Output
@@ -20,7 +20,9 @@ from vllm_graft.kit.text import decode
 def capture(args: Namespace, output: Output) -> int:
     install = chosen_install(args, output)
     within = [_in_package(path, install.site) for path in args.paths]
-    wheel = open_release(args.wheel or install.release, output.status, output.warn)
+    wheel = Release(install.release, install.release, output.status)
+    if args.wheel:
+        wheel = open_release(args.wheel, output.status, output.warn)
     with (
         locked_kit_folder(args, output, may_create=True) as root,
         editing_install(install, wheel, output.warn) as edited,

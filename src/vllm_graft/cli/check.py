@@ -44,10 +44,12 @@ def check(args: Namespace, output: Output) -> int:
     ok = all(finding.fits for finding in findings)
     fields = {"kit": str(kit.root), "from": old and old.name, "release": new.name}
     output.data({"ok": ok, **fields, "changes": [_fields(finding) for finding in findings]})
-    if not args.json and (old or not ok):
+    if old and not args.json:
         words = [new.name if args.release == LATEST else args.release]
-        words += ["--from", args.old or "RELEASE"] if args.old or not old else []
+        words += ["--from", args.old] if args.old else []
         output.hint(f"run `graft rebase {shlex.join(words)}` to carry the kit over")
+    elif not (ok or args.json):
+        output.hint("correct those changes, or pass --from with the release that they fit")
     return 0 if ok else 1
 
 

@@ -21,7 +21,7 @@ _VERDICTS = {
     "outdated": ("The install holds another kit", "run `graft apply`"),
     "modified": (
         "Managed files have changed since the kit was applied",
-        "move any edit that matters into the kit, then run `graft apply --force`",
+        "keep the edits with `graft capture NAME`, or discard them with `graft apply --force`",
     ),
     "interrupted": (
         "A run of graft was interrupted, and vLLM may refuse to start",

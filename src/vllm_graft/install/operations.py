@@ -99,7 +99,7 @@ def _changes_in(snapshot: Snapshot) -> list[AppliedChange]:
 
 
 def _require_no_edits(snapshot: Snapshot, command: str) -> None:
-    hint = f"move the edit into the kit if it matters, then run `graft {command} --force`"
+    hint = f"keep the edit with `graft capture NAME`, or discard it with `graft {command} --force`"
     owners = {path: change.name for change in _changes_in(snapshot) for path in change.files}
     if edited := snapshot.edited():
         fault = "edited since the kit was applied"
