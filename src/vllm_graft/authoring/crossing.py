@@ -7,7 +7,7 @@ from functools import cached_property
 
 from vllm_graft.authoring.history import History, faults, laid
 from vllm_graft.authoring.merge import Side, conflict, merge
-from vllm_graft.authoring.renames import Lines, Successors, has_left
+from vllm_graft.authoring.renames import Lines, Successors, has_left, has_lost
 from vllm_graft.authoring.render import Files, differing, file_diff, lines_of
 from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
@@ -47,7 +47,9 @@ class Crossing:
         """If the code of `path` is now in one other file, record that as a rename."""
         now = self.tree.read(path)
         is_gone = has_left(was, now)
-        homes = self._successors.of(path, was, anchors) if is_gone or (was and anchors) else []
+        if not (is_gone or (was and has_lost(anchors, now))):
+            return
+        homes = self._successors.of(path, was, anchors)
         if is_gone and len(homes) == 1:
             carried.renames[path] = homes[0]
             carried.notes.append(f"{path} is now {homes[0]}")

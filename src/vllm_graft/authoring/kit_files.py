@@ -6,12 +6,12 @@ import base64
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_graft.errors import GraftError, refusal
+from vllm_graft.install.durable import remove_drafts, replace_file
 from vllm_graft.install.operations import Warn
 from vllm_graft.kit import Kit, read_kit
 from vllm_graft.kit.folders import KIT_JOURNAL
@@ -30,6 +30,7 @@ def editing(root: Path, warn: Warn) -> Iterator[None]:
         except BlockingIOError:
             warn(f"waiting for another run of graft on {root}")
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+        remove_drafts(root / KIT_JOURNAL)
         if (root / KIT_JOURNAL).exists():
             warn("recovering the kit from an interrupted run")
             _recover(root, keep_finished=True)
@@ -73,23 +74,6 @@ def misread() -> GraftError:
     )
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Write by rename. A symlink stays one, and a file keeps its mode."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
-    try:
-        with draft.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def to_text(content: bytes | None) -> str | None:
     """A file's content as JSON can hold it."""
     return None if content is None else base64.b64encode(content).decode()
@@ -114,7 +98,7 @@ def _recover(root: Path, *, keep_finished: bool) -> None:
     finished = keep_finished and all(found[name] == new for name, _, new in steps)
     if not finished and all(found[name] in (old, new) for name, old, new in steps):
         for name, old, _ in reversed(steps):
-            _draft_of((root / name).resolve()).unlink(missing_ok=True)
+            remove_drafts(root / name)
             if found[name] != old:
                 _put(root, name, old)
         # An empty release folder would make the kit accept that release, with no changes.
@@ -138,7 +122,3 @@ def _put(root: Path, name: str, content: bytes | None) -> None:
 
 def _read(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.new")

@@ -8,10 +8,11 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from vllm_graft.authoring.kit_files import from_text, replace_file, to_text
+from vllm_graft.authoring.kit_files import from_text, to_text
 from vllm_graft.authoring.render import Files, differing, same
 from vllm_graft.authoring.working_files import is_litter
 from vllm_graft.errors import refusal
+from vllm_graft.install.durable import replace_file
 from vllm_graft.install.tree import Disk, File, Tree
 from vllm_graft.kit.text import encode
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -14,7 +15,7 @@ _SIMILAR = 0.5
 _NEARLY_ALL = 0.8
 _STUB = 0.1
 _TIE = 0.05
-_SHORTEST_LINE = 6
+_TELLING_LINE = re.compile(rb"^[ \t]*(?!# SPDX|import |from )(\S.{4,}\S)", re.MULTILINE)
 
 
 class Successors:
@@ -35,6 +36,8 @@ class Successors:
         scores: dict[str, float] = {}
         for candidate in self._candidates(wanted):
             lines = self._lines_of(candidate)
+            if lines.isdisjoint(old_lines or anchors):
+                continue
             common, anchored = len(lines & old_lines), _share(anchors, lines)
             similarity = 2 * common / (len(lines) + len(old_lines) or 1)
             is_part = was is None or common >= _SIMILAR * len(lines)
@@ -85,11 +88,14 @@ def has_left(was: File | None, now: File | None) -> bool:
     return bool(lines) and _share(lines, telling_lines(now.data)) < _STUB
 
 
+def has_lost(anchors: Lines, now: File | None) -> bool:
+    """Whether most of the lines around a diff's edits are no longer in a file."""
+    return bool(anchors) and _share(anchors, telling_lines(now.data if now else b"")) < _SIMILAR
+
+
 def telling_lines(data: bytes) -> Lines:
     """The lines that could tell one file from another."""
-    lines = map(bytes.strip, data.splitlines())
-    common = (b"# SPDX", b"import ", b"from ")
-    return frozenset(x for x in lines if len(x) >= _SHORTEST_LINE and not x.startswith(common))
+    return frozenset(_TELLING_LINE.findall(data))
 
 
 def _share(lines: Lines, among: Lines) -> float:

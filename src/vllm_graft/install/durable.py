@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,31 @@ def sync(paths: Sequence[Path]) -> None:
         thread.join()
     if errors:
         raise errors[0]
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write one of a kit's files by rename. A symlink stays one, and a file keeps its mode."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.graft-{os.getpid()}")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            draft.chmod(stat.S_IMODE(path.stat().st_mode))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Clear what `replace_file` left if it was killed."""
+    path = path.resolve()
+    for sibling in path.parent.glob(".*.graft-*"):
+        if sibling.name.startswith(f".{path.name}.graft-"):
+            sibling.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import stat
 from dataclasses import dataclass
-from pathlib import Path
 
 from vllm_graft.errors import GraftError, Problem
+from vllm_graft.install.durable import replace_file
 from vllm_graft.install.locate import Install
 from vllm_graft.install.operations import Warn, reading
 from vllm_graft.install.overrides import new_file_notes, replaced_file
@@ -47,11 +45,11 @@ def pin(install: Install, kit: Kit, warn: Warn) -> list[Pinned]:
     loose_diffs = [diff.name for diff in kit.diffs if not diff.name.startswith(f"{PATCHES_DIR}/")]
     if loose_diffs and not (kit.root / SERIES_FILE).exists():
         # Beside a later patches/, only a series tells a kit's diffs from downloads.
-        _replace(kit.root / SERIES_FILE, encode("".join(f"{name}\n" for name in loose_diffs)))
+        replace_file(kit.root / SERIES_FILE, encode("".join(f"{name}\n" for name in loose_diffs)))
     if after != before or not is_kit(kit.root):
         others = {key: sha256 for key, sha256 in old.items() if key[0] != release}
         pins = others | {(release, path): sha256 for path, sha256 in after.items()}
-        _replace(kit.root / LOCK_FILE, format_pins(pins))
+        replace_file(kit.root / LOCK_FILE, format_pins(pins))
     return [
         Pinned(path, sha256, _state(before.get(path), after.get(path)))
         for path, sha256 in sorted((before | after).items())
@@ -79,18 +77,3 @@ def _state(before: str | None, after: str | None) -> str:
     if before == after:
         return "unchanged"
     return "added" if before is None else "removed" if after is None else "updated"
-
-
-def _replace(path: Path, data: bytes) -> None:
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.exists():
-            draft.chmod(stat.S_IMODE(path.stat().st_mode))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
