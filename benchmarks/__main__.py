@@ -14,10 +14,12 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.decode import measure_decode
     from benchmarks.engine import run_job
 
-    job = {"is_fp8": options.weights == "fp8", "batches": options.batches, "drafts": options.drafts}
-    stock = run_job(measure_decode, "stock", options.stock_site, kernels=False, **job)
-    ours = run_job(measure_decode, "ours", None, kernels=options.kernels, **job)
+    job = {name: getattr(options, name) for name in ("batches", "drafts", "context")}
+    job["is_fp8"] = options.weights == "fp8"
+    stock = run_job(measure_decode, "stock", options.stock_site, **job)
+    ours = run_job(measure_decode, "ours", None, trace=True, kernels=options.kernels, **job)
     print(report.step_table(stock["step_ms"], ours["step_ms"]))
+    print(f"GPU memory: stock {stock['memory_mib']:.0f} MiB, ours {ours['memory_mib']:.0f} MiB\n")
     print(report.trace_table(ours["trace"]))
     if options.kernels:
         print(report.kernel_table(ours["kernels"]))
@@ -60,6 +62,7 @@ def _parse() -> argparse.Namespace:
     add("--weights", choices=["fp8", "bf16"], default="fp8")
     add("--batches", type=int, nargs="+", default=[1, 8, 32, 128], metavar="N")
     add("--drafts", type=int, default=0, metavar="N", help="MTP draft tokens")
+    add("--context", type=int, default=16, metavar="N", help="with decode: tokens in each prompt")
     add("--kernels", action="store_true", help="with decode: also time each kernel")
     add(
         "--stock-site",
@@ -69,8 +72,8 @@ def _parse() -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     options = parser.parse_args()
-    if min(options.batches) < 1 or options.drafts < 0:
-        parser.error("batches must be positive, and drafts must not be negative")
+    if min(*options.batches, options.context) < 1 or options.drafts < 0:
+        parser.error("batches and context must be positive, and drafts must not be negative")
     if options.kernels and (options.drafts or max(options.batches) > 128):
         parser.error("--kernels takes no drafts, and batches up to 128")
     if options.stock_site and not (options.stock_site / "vllm").is_dir():

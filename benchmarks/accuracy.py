@@ -57,10 +57,10 @@ def decode(model: str, drafts: int, kernels: bool) -> dict[str, Any]:
         draft_options=acceptance,
         max_model_len=512,
         max_num_seqs=8,
-        max_num_batched_tokens=2048,
+        max_num_batched_tokens=512,
         max_logprobs=_VOCABULARY,
-        kv_cache_memory_bytes=2**31,
-        gpu_memory_utilization=0.15,
+        kv_cache_memory_bytes=2**29,
+        gpu_memory_utilization=0.01,
     )
     draw = random.Random(0)
     prompts = [draw.sample(range(_VOCABULARY), _PROMPT_TOKENS) for _ in _LENGTHS]

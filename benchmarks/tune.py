@@ -4,6 +4,7 @@ Neighbouring kernels overlap, so a setting is judged by the time of whole decode
 """
 
 import dataclasses
+import itertools
 import json
 import math
 from pathlib import Path
@@ -24,15 +25,17 @@ BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 CHOICES = {
     "tall_groups": (1, 2, 4),
     "short_groups": (1, 2, 4),
-    "tall_stages": (2, 3, 4, 6),
-    "tall_blocks": (1, 2),
-    "short_stages": (1, 2, 4),
-    "up_blocks": (1, 2, 3),
-    "up_stages": (1, 2, 3, 4, 6),
-    "down_warps": (5, 9, 12, 16),
-    "upcoming_mib": (0, 4, 8, 12),
+    "tall_stages": (2, 3, 4),
+    "tall_alone": (False, True),
+    "short_stages": (2, 4),
+    "short_alone": (False, True),
+    "up_blocks": (2, 3, 6, 12, 24),
+    "up_stages": (1, 2, 3),
+    "down_warps": (9, 12, 16),
+    "guessed_mib": (0, 8, 16, 24),
 }
-_LAYERS, _PASSES = 4, 2
+_LAYERS = 4
+_STATES = 32  # At least so many are in use, as in the real model, so that L2 cannot keep them.
 _REAL_GAIN = 0.997  # A smaller one is noise.
 
 
@@ -50,22 +53,27 @@ class Layer:
         self.moe = inputs.moe_weights(device, is_fp8)
 
     def __call__(
-        self, x: torch.Tensor, residual: torch.Tensor, following: "Layer", settings: Settings
+        self, x: torch.Tensor, residual: torch.Tensor, first_slot: int, settings: Settings
     ) -> torch.Tensor:
         x = add_norm(x, residual, self.norm, 1e-6)
         qkvz, ba = linear(x, self.qkvz, self.ba, settings=settings)
-        requests = Requests(self.slots[: len(x)])
+        requests = Requests(self.slots[first_slot : first_slot + len(x)])
         x = gated_delta_decode(
             qkvz, ba, self.gated_delta, self.cache, requests, read_state_early=True
         )
         x = add_norm(linear(x, self.out, settings=settings)[0], residual, self.norm, 1e-6)
-        return moe(x, self.moe, upcoming=following.qkvz.values, settings=settings)
+        return moe(x, self.moe, settings=settings)
 
 
-def run_layers(layers: list[Layer], tokens: torch.Tensor, settings: Settings) -> None:
-    x, residual = tokens, 4 * tokens  # The tokens dominate, which keeps routing uniform.
-    for step in range(_PASSES * len(layers)):
-        x = layers[step % len(layers)](x, residual, layers[(step + 1) % len(layers)], settings)
+def layer_microseconds(layers: list[Layer], tokens: torch.Tensor, settings: Settings) -> float:
+    passes = max(_STATES // (len(layers) * len(tokens)), 2)
+
+    def run() -> None:
+        x, residual = tokens, 4 * tokens  # The tokens dominate, which keeps routing uniform.
+        for turn, layer in itertools.product(range(passes), layers):
+            x = layer(x, residual, turn * len(tokens) % max(BATCHES), settings)
+
+    return graph_microseconds(run, replays=5) / (passes * len(layers))
 
 
 def descend(layers: list[Layer], batch: int, start: Settings) -> tuple[Settings, float]:
@@ -76,10 +84,9 @@ def descend(layers: list[Layer], batch: int, start: Settings) -> tuple[Settings,
     def time_of(settings: Settings) -> float:
         if settings not in times:
             try:
-                total = graph_microseconds(lambda: run_layers(layers, tokens, settings), replays=5)
+                times[settings] = layer_microseconds(layers, tokens, settings)
             except LaunchError:  # The stages do not fit in shared memory.
-                total = math.inf
-            times[settings] = total / (_PASSES * len(layers))
+                times[settings] = math.inf
         return times[settings]
 
     best = start

@@ -18,6 +18,11 @@ class Extension:
         speculator = getattr(self.model_runner, "speculator", None)
         for owner in filter(None, (speculator, self.model_runner)):
             geometry.refill(owner.model)
+        torch.cuda.empty_cache()
+
+    def memory_in_use(self) -> int:
+        free, total = torch.cuda.mem_get_info()
+        return total - free
 
     def start_kernel_trace(self) -> None:
         self.kernel_trace = torch.profiler.profile(

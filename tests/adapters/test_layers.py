@@ -110,3 +110,21 @@ def test_what_is_unsupported_is_named(decoder, bind, monkeypatch, setting, value
     monkeypatch.setattr(operator.attrgetter(owner)(decoder), name, value)
     with pytest.raises(RuntimeError, match=reason):
         bind()
+
+
+def test_the_head_takes_only_as_many_tokens_as_one_pass_holds(decoder):
+    import torch
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    from benchmarks import inputs
+    from tests.kernels.checks import assert_rows_close
+    from vllm_graft.adapters import linear
+
+    head = ParallelLMHead(128, 256, params_dtype=torch.bfloat16)
+    head.weight.data = inputs.activations(torch.device("cpu"), 128, 256)
+    x = inputs.activations(torch.device("cpu"), 9, 256)
+    assert linear.covers("lm_head", head)
+    linear.bind(head, decoder.config)
+    assert linear.takes(head, x[:8])
+    assert not linear.takes(head, x)
+    assert_rows_close(head.quant_method.apply(head, x[:8]), x[:8].double() @ head.weight.double().T)

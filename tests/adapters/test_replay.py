@@ -133,4 +133,5 @@ def test_a_failed_recording_is_logged_and_leaves_every_step_to_stock(machine, ca
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     machine.recordable = False
     assert machine.run(12) == "s" * 12
-    assert caplog.text.count("step replay is off: execute_model cannot be recorded") == 1
+    (record,) = set(caplog.records)
+    assert "step replay is off: execute_model cannot be recorded" in record.message

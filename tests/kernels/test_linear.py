@@ -24,8 +24,11 @@ def test_both_projections_match_the_reference(device, is_fp8, tokens, stages, gr
 
 
 @pytest.mark.parametrize("is_fp8", [True, False])
-def test_blocks_take_many_tiles_of_a_tall_matrix(device, is_fp8):
-    weights, x = matrix(device, is_fp8, 4099, 128), activations(device, 2, 128)
+@pytest.mark.parametrize("rows", [4099, pytest.param(248_320, marks=pytest.mark.gpu)])
+def test_blocks_take_many_tiles_of_a_tall_matrix(device, is_fp8, rows):
+    if rows > 5000 and device.type == "cpu":
+        pytest.skip("too slow for the emulator")
+    weights, x = matrix(device, is_fp8, rows, 128), activations(device, 2, 128)
     assert_rows_close(linear(x, weights)[0], linear_reference(x, weights))
 
 

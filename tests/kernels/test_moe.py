@@ -21,7 +21,7 @@ def assert_matches(x, weights, **options):
 
 
 @pytest.mark.parametrize("is_fp8", [True, False])
-@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("tokens", [1, 11, 35])
 def test_matches_the_reference(device, is_fp8, tokens):
     assert_matches(activations(device, tokens, 256), moe_weights(device, is_fp8, **SMALL))
 
@@ -29,14 +29,14 @@ def test_matches_the_reference(device, is_fp8, tokens):
 @pytest.mark.parametrize(
     "settings",
     [
-        Settings(up_stages=1, up_blocks=2, down_warps=16, upcoming_mib=1),
+        Settings(up_stages=1, up_blocks=2, down_warps=16, guessed_mib=1),
+        Settings(up_stages=2, up_blocks=70),
         Settings(up_stages=4, up_blocks=1, down_warps=2),
     ],
 )
 def test_any_settings_give_a_right_result(device, settings):
     weights = moe_weights(device, True, hidden=256, width=640, experts=4, top_k=2)
-    upcoming = weights.shared_up.values
-    assert_matches(activations(device, 2, 256), weights, settings=settings, upcoming=upcoming)
+    assert_matches(activations(device, 2, 256), weights, settings=settings)
 
 
 def test_most_experts(device):
@@ -49,12 +49,12 @@ def test_most_tokens_all_on_the_same_experts(device):
     assert_matches(x, moe_weights(device, True, **SMALL))
 
 
-@pytest.mark.parametrize("masked", [True, False])
-def test_garbage_in_padded_rows_reaches_no_real_row(device, masked):
-    weights, x = moe_weights(device, True, **SMALL), activations(device, 6, 256)
+@pytest.mark.parametrize(("masked", "tokens"), [(True, 6), (False, 6), (True, 33)])
+def test_garbage_in_padded_rows_reaches_no_real_row(device, masked, tokens):
+    weights, x = moe_weights(device, True, **SMALL), activations(device, tokens, 256)
     clean = moe(x, weights)
     x[3], x[4], x[5] = torch.nan, torch.inf, -torch.inf
-    is_padding = torch.arange(6, device=device) >= 3
+    is_padding = torch.arange(tokens, device=device) >= 3
     out = moe(x, weights, is_padding=is_padding if masked else None)
     assert torch.equal(out[:3], clean[:3])
     if masked:
@@ -106,7 +106,7 @@ def test_up_rows_may_come_before_gate_rows(device):
 )
 def test_model_shapes(cuda, is_fp8, shape):
     weights = moe_weights(cuda, is_fp8, **shape)
-    for tokens in (1, 4, 13, MAX_TOKENS):
+    for tokens in (1, 4, 13, 40, MAX_TOKENS):
         assert_matches(activations(cuda, tokens, weights.up.depth), weights)
 
 

@@ -46,7 +46,6 @@ def bind_model(model: torch.nn.Module, config: Any) -> None:
                     report_stock(adapter.KERNEL, str(reason))
         if bound:
             report_in_use(adapter.KERNEL, f"in {bound} layers, {adapter.BATCHES}")
-    _link_upcoming_weights(model)
 
 
 def check_machine() -> None:
@@ -71,13 +70,3 @@ def check_config(config: Any) -> None:
         not offload.uva.cpu_offload_gb and not offload.prefetch.offload_group_size,
         "weights are offloaded",
     )
-
-
-def _link_upcoming_weights(model: torch.nn.Module) -> None:
-    """Tells each MoE block which projection opens the next decoder layer."""
-    waiting = None
-    for name, layer in model.named_modules():
-        if moe.covers(name, layer):
-            waiting = layer.graft_kernel
-        elif waiting and name.endswith(linear.INPUT_PROJECTIONS):
-            waiting.next_projection, waiting = layer, None

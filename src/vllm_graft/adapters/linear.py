@@ -1,4 +1,4 @@
-"""Our linear kernel for the projections into and out of attention and gated delta."""
+"""Our linear kernel for the projections into and out of attention and gated delta, and logits."""
 
 from typing import Any
 
@@ -11,10 +11,16 @@ from vllm_graft.kernels.matrix import Matrix
 
 KERNEL = "the linear kernel"
 MAX_TOKENS = 32
+_MAX_LOGITS = 8  # More would take a second pass over the vocabulary.
 BATCHES = f"for up to {MAX_TOKENS} tokens"
 
-INPUT_PROJECTIONS = (".linear_attn.in_proj_qkvz", ".self_attn.qkv_proj")
-_OUTPUT_PROJECTIONS = (".linear_attn.out_proj", ".self_attn.o_proj")
+_PROJECTIONS = (
+    ".linear_attn.in_proj_qkvz",
+    ".linear_attn.out_proj",
+    ".self_attn.qkv_proj",
+    ".self_attn.o_proj",
+)
+_UNQUANTIZED = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 # The stock back ends that leave block-FP8 weights as the checkpoint has them.
 _PLAIN_LAYOUTS = (
     "CutlassFp8BlockScaledMMKernel",
@@ -25,7 +31,13 @@ _PLAIN_LAYOUTS = (
 
 
 def covers(name: str, layer: Any) -> bool:
-    return name.endswith(INPUT_PROJECTIONS + _OUTPUT_PROJECTIONS)
+    if _is_head(layer):
+        return type(layer.quant_method).__name__ in _UNQUANTIZED
+    return name.endswith(_PROJECTIONS)
+
+
+def _is_head(layer: Any) -> bool:
+    return type(layer).__name__ == "ParallelLMHead"
 
 
 def bind(layer: Any, config: Any) -> None:
@@ -46,7 +58,7 @@ def takes(layer: Any, x: Any) -> bool:
         getattr(layer.quant_method, "graft_kernel", None) is not None
         and isinstance(x, torch.Tensor)
         and is_token_rows(x, layer.weight.shape[1])
-        and x.shape[0] <= MAX_TOKENS
+        and x.shape[0] <= (_MAX_LOGITS if _is_head(layer) else MAX_TOKENS)
     )
 
 
@@ -54,7 +66,7 @@ def matrix_of(layer: Any) -> Matrix:
     """A linear layer's weights, looked up at each use because vLLM may reload them."""
     require(layer.bias is None, "a projection has a bias")
     method = type(layer.quant_method).__name__
-    if method == "UnquantizedLinearMethod":
+    if method in _UNQUANTIZED:
         return Matrix(layer.weight)
     require(
         method == "Fp8LinearMethod" and layer.quant_method.block_quant,

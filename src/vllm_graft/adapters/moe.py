@@ -1,6 +1,5 @@
 """Our MoE kernels for small batches. They take all of MoERunner.forward but its all-reduce."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,7 +49,7 @@ def bind(runner: Any, config: Any) -> None:
     require(type(runner.routed_experts).__name__ == "RoutedExperts", "experts are substituted")
     require(runner.shared_experts is not None, "the block has no shared expert of its own")
     weights_of(runner)
-    runner.graft_kernel = _Block()
+    runner.graft_kernel = _forward
 
 
 def weights_of(runner: Any) -> MoeWeights:
@@ -80,22 +79,13 @@ def weights_of(runner: Any) -> MoeWeights:
     )
 
 
-@dataclass
-class _Block:
-    next_projection: Any = None
+def _forward(
+    runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
+) -> torch.Tensor | None:
+    from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
-    def __call__(
-        self, runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
-    ) -> torch.Tensor | None:
-        from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-
-        tokens = hidden_states.shape[0]
-        if tokens > MAX_TOKENS or not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
-            return None
-        partial = moe(
-            hidden_states,
-            weights_of(runner),
-            is_padding=get_moe_padding_mask(tokens),
-            upcoming=None if self.next_projection is None else self.next_projection.weight,
-        )
-        return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)
+    tokens = hidden_states.shape[0]
+    if tokens > MAX_TOKENS or not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
+        return None
+    partial = moe(hidden_states, weights_of(runner), is_padding=get_moe_padding_mask(tokens))
+    return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)

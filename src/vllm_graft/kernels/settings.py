@@ -18,12 +18,14 @@ class Settings:
     tall_stages: int = 3
     tall_groups: int = 1  # Groups of 8 tokens per block.
     tall_blocks: int = 1  # Per multiprocessor.
+    tall_alone: bool = True  # Whether two blocks are kept from sharing a multiprocessor.
     short_stages: int = 2
     short_groups: int = 1
-    up_stages: int = 3
-    up_blocks: int = 1  # Per multiprocessor.
+    short_alone: bool = False
+    up_stages: int = 1
+    up_blocks: int = 3  # Per multiprocessor.
     down_warps: int = 9
-    upcoming_mib: int = 0  # Of the next layer's weights, fetched into L2 while the router runs.
+    guessed_mib: int = 0  # Of the routed experts, fetched into L2 before any is chosen.
 
 
 @functools.cache

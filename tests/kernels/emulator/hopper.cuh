@@ -199,7 +199,7 @@ class CopyBarrier {
  public:
   void init() { arrivals_ = bytes_due_ = 0; }
   void expect(int bytes) { bytes_due_ += bytes, arrive(); }
-  void copy_weights(void* to, const void* from, int bytes) {
+  void copy_weights(void* to, const void* from, int bytes, bool) {
     check_aligned(reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes);
     std::memcpy(to, from, bytes);
     bytes_due_ -= bytes;
@@ -220,6 +220,9 @@ template <class T>
 T load_from_l2(const T* address) {
   return *address;
 }
+
+inline float4 load_once(const float4* address) { return *address; }
+inline void store_once(float4* address, float4 value) { *address = value; }
 
 inline void prefetch_to_l2(const void* address, int bytes) {
   check_aligned(reinterpret_cast<uintptr_t>(address) | bytes);

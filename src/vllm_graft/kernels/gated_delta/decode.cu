@@ -38,9 +38,7 @@ constexpr int kHead = 128;
 constexpr int kTaps = 4, kHistory = kTaps - 1;
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kMaxTokens = 8;
-#ifndef GRAFT_L1
-#define GRAFT_L1 264
-#endif
+constexpr int kResidentBlocks = 2 * 132;
 enum Part { kQuery, kKey, kValue, kGate };
 constexpr int kConvolved = kGate;
 
@@ -63,13 +61,15 @@ class State {
  public:
   GRAFT_DEVICE void load(const float* head) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) values_[i / 4][i % 4] = at(head + row(i / 4) * kHead, i % 4);
+    for (int i = 0; i < 16; ++i) {
+      values_[i / 4][i % 4] = load_once(reinterpret_cast<const float4*>(head + offset(i)));
+    }
   }
 
   GRAFT_DEVICE void store(float* head) const {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      *reinterpret_cast<float4*>(head + row(i / 4) * kHead + column(i % 4)) = values_[i / 4][i % 4];
+      store_once(reinterpret_cast<float4*>(head + offset(i)), values_[i / 4][i % 4]);
     }
   }
 
@@ -101,6 +101,7 @@ class State {
  private:
   static GRAFT_DEVICE int row(int r) { return warp_id() * 16 + r * 4 + lane_id() / 8; }
   static GRAFT_DEVICE int column(int c) { return c * 32 + lane_id() % 8 * 4; }
+  static GRAFT_DEVICE int offset(int i) { return row(i / 4) * kHead + column(i % 4); }
   static GRAFT_DEVICE float4 at(const float* vector, int c) {
     return *reinterpret_cast<const float4*>(vector + column(c));
   }
@@ -273,7 +274,7 @@ template <int kTokens>
 const char* launch_gated_delta_for(const GatedDeltaParams& p, void* stream) {
   static_assert(kTokens <= kWarps, "a warp norms a token");
   // A large batch is bound by how much state is on its way to registers, and L1 holds that.
-  const bool wants_l1 = p.value_heads * p.requests > GRAFT_L1;
+  const bool wants_l1 = p.value_heads * p.requests > kResidentBlocks;
   const Grid grid = {dim3(p.value_heads, p.requests), kThreads, sizeof(GatedDeltaShared<kTokens>),
                      p.value_heads / p.key_heads, wants_l1};
   return launch(graft_gated_delta_kernel<kTokens>, grid, p, stream);

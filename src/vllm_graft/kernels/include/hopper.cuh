@@ -42,14 +42,12 @@ class CopyBarrier {
                  : "memory");
   }
 
-  // Weights are read once, so they are the first to leave L2. All arguments are multiples of 16.
-  GRAFT_DEVICE void copy_weights(void* to, const void* from, int bytes) {
-    uint64_t policy;
-#if GRAFT_LOAD == 1
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-#else
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#endif
+  // Weights that are read once are the first to leave L2. Addresses and size are multiples of 16.
+  GRAFT_DEVICE void copy_weights(void* to, const void* from, int bytes, bool read_again) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    const uint64_t policy = read_again ? normal : first;
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], %4;" ::"r"(shared(to)),
@@ -89,6 +87,10 @@ template <class T>
 GRAFT_DEVICE T load_from_l2(const T* address) {
   return __ldcg(address);
 }
+
+// For data that will have left L2 before its next use, so that it pushes nothing else out.
+GRAFT_DEVICE float4 load_once(const float4* address) { return __ldcs(address); }
+GRAFT_DEVICE void store_once(float4* address, float4 value) { __stcs(address, value); }
 
 // The address and the size are multiples of 16.
 GRAFT_DEVICE void prefetch_to_l2(const void* address, int bytes) {

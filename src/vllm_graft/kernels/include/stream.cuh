@@ -5,7 +5,7 @@
 //   Tile tile(index)
 //   const bf16* token(index, group)    this lane's row of activations
 //   void finish(index, Totals)         takes the sums
-//   kSameTokens                        whether token() ignores the index
+//   bool new_tokens(index)             whether they differ from those of the tile before
 #pragma once
 
 #include <tile.cuh>
@@ -61,7 +61,7 @@ class Stream {
       for (int group = 0; group < kGroups; ++group) tokens[group] = work_.token(at.tile, group);
       slice.load(tokens, at.start + offset, row_bytes_ - at.start - offset);
     };
-    const bool slice_changes = !Work::kSameTokens || row_bytes_ > StreamStage::kSegment;
+    const bool has_segments = row_bytes_ > StreamStage::kSegment;
 
     Position next;
     float sums[kGroups][4] = {};
@@ -72,7 +72,7 @@ class Stream {
       advance(next);
       stage(now.stage).filled.wait(now.round);
       slice.multiply(stage(now.stage), StreamStage::length(row_bytes_, now.start), offset, sums);
-      if (slice_changes && next.tile < tiles) load_slice(next);
+      if (next.tile < tiles && (has_segments || work_.new_tokens(next.tile))) load_slice(next);
 
       // Totals alternate, so that one barrier a step both frees the stage and publishes the sums.
       Totals<kGroups>& totals = shared_memory<Totals<kGroups>>()[now.tile % 2];
@@ -110,15 +110,10 @@ class Stream {
     }
   }
 
-  const Work work_;
+  const Work& work_;
   const int row_bytes_, stages_;
   int free_stages_;
   Position fetched_;
 };
-
-// How many of `tiles` fall to a block that takes first, first + step, ...
-GRAFT_DEVICE int share_of(int tiles, int first, int step) {
-  return unsigned(tiles - first + step - 1) / step;
-}
 
 }  // namespace graft

@@ -29,6 +29,7 @@ struct Tile {
   Matrix matrix;
   int upper, lower;
   int row_bytes;
+  bool read_again;
   int rows = kTileRows;
 };
 
@@ -54,7 +55,7 @@ struct alignas(128) Stage {
     if (const int row = lane * run; row < tile.rows) {
       const int64_t source = row < kHalfRows ? tile.upper + row : tile.lower + row - kHalfRows;
       filled.copy_weights(values + row * bytes, tile.matrix.values + source * tile.row_bytes + start,
-                          min(run, tile.rows - row) * bytes);
+                          min(run, tile.rows - row) * bytes, tile.read_again);
     }
     const int half = lane % 2, block = lane / 2;
     if (tile.matrix.scales && block * kScaleBlock < bytes) {

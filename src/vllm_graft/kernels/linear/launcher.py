@@ -10,6 +10,9 @@ from vllm_graft.kernels.settings import Settings, multiprocessors, tuned
 
 _TILE_ROWS = 16
 _TALL_ROWS = 4096
+_VOCABULARY_ROWS = 32768
+# So large a matrix is bound by memory alone, and many short blocks even out the multiprocessors.
+_VOCABULARY_SETTINGS = Settings(tall_stages=2, tall_blocks=30, tall_alone=False)
 
 
 class _Projection(ctypes.Structure):
@@ -24,7 +27,7 @@ class _Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "x"),
         *fields(_Projection, "first second"),
-        *fields(ctypes.c_int, "x_stride tokens depth float_out stages groups"),
+        *fields(ctypes.c_int, "x_stride tokens depth float_out stages groups alone"),
     )
 
 
@@ -44,11 +47,13 @@ def linear(
     require(is_token_rows(x, weights.depth), "x is not BF16 rows of the weights' depth")
     require(dtype in (torch.bfloat16, torch.float32), "the output is neither BF16 nor FP32")
     tokens = x.shape[0]
+    if settings is None and weights.rows > _VOCABULARY_ROWS:
+        settings = _VOCABULARY_SETTINGS
     settings = settings or tuned(x.device, weights.is_fp8, tokens)
     if weights.rows > _TALL_ROWS:
-        stages, groups = settings.tall_stages, settings.tall_groups
+        stages, groups, alone = settings.tall_stages, settings.tall_groups, settings.tall_alone
     else:
-        stages, groups = settings.short_stages, settings.short_groups
+        stages, groups, alone = settings.short_stages, settings.short_groups, settings.short_alone
 
     matrices = [weights] if rider is None else [weights, rider]
     outputs = [x.new_empty((tokens, matrix.rows), dtype=dtype) for matrix in matrices]
@@ -69,6 +74,7 @@ def linear(
         float_out=dtype == torch.float32,
         stages=stages,
         groups=groups,
+        alone=alone,
     )
     launch("linear", params, x.device)
     return outputs

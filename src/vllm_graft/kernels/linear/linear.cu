@@ -20,11 +20,11 @@ struct LinearParams {
   int float_out;
   int stages;
   int groups;
+  int alone;  // Blocks that start early would otherwise crowd onto the first SMs with room.
 };
 
 template <int kFormat, int kGroups>
 struct LinearWork {
-  static constexpr bool kSameTokens = true;
   const LinearParams& p;
   const Projection& projection;
   int block;
@@ -37,13 +37,15 @@ struct LinearWork {
   GRAFT_DEVICE Tile tile(int index) const {
     const int row = first_row(index);
     return {projection.matrix, row, min(row + kHalfRows, projection.rows - 1), p.depth * kFormat,
-            min(projection.rows - row, kTileRows)};
+            false, min(projection.rows - row, kTileRows)};
   }
 
   GRAFT_DEVICE const bf16* token(int, int group) const {
     const int token = min(first_token() + group * kGroupTokens + lane_row(), p.tokens - 1);
     return p.x + int64_t{token} * p.x_stride;
   }
+
+  static GRAFT_DEVICE bool new_tokens(int) { return false; }
 
   GRAFT_DEVICE void finish(int index, const Totals<kGroups>& totals) const {
     const int row = threadIdx.x % kTileRows, column = first_row(index) + row;
@@ -65,15 +67,16 @@ struct LinearWork {
 template <int kFormat, int kGroups>
 GRAFT_DEVICE void project(const LinearParams& p, const Projection& projection, int block) {
   using Work = LinearWork<kFormat, kGroups>;
-  Stream<kFormat, kGroups, Work> stream({p, projection, block}, p.depth, p.stages);
-  const int tiles = share_of(ceil_div(projection.rows, kTileRows), block, projection.blocks);
+  const Work work = {p, projection, block};
+  Stream<kFormat, kGroups, Work> stream(work, p.depth, p.stages);
+  const int tiles = ceil_div(ceil_div(projection.rows, kTileRows) - block, projection.blocks);
   stream.fetch(tiles);
   wait_for_earlier_kernels();
   stream.run(tiles);
 }
 
 template <int kFormat, int kGroups>
-GRAFT_KERNEL(kStreamThreads, kGroups == 1 ? 3 : 1) graft_linear_kernel(const LinearParams p) {
+GRAFT_KERNEL(kStreamThreads, kGroups == 1 ? 3 : 4 / kGroups) graft_linear_kernel(const LinearParams p) {
   let_next_kernel_start();
   if (blockIdx.x < p.first.blocks) {
     project<kFormat, kGroups>(p, p.first, blockIdx.x);
@@ -87,7 +90,8 @@ const char* launch_linear_for(const LinearParams& p, void* stream) {
   const auto kernel = p.first.matrix.scales ? graft_linear_kernel<kFp8, kGroups>
                                             : graft_linear_kernel<kBf16, kGroups>;
   const dim3 blocks(p.first.blocks + p.second.blocks, ceil_div(p.tokens, kGroups * kGroupTokens));
-  return launch(kernel, {blocks, kStreamThreads, stream_shared_bytes<kGroups>(p.stages)}, p, stream);
+  const int shared_bytes = max(stream_shared_bytes<kGroups>(p.stages), p.alone * kSharedLimit / 2);
+  return launch(kernel, {blocks, kStreamThreads, shared_bytes}, p, stream);
 }
 
 const char* launch_linear(const LinearParams& p, void* stream) {

@@ -21,8 +21,8 @@ class _Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "x logits shared_logits expert_map is_padding"),
         *fields(MatrixParams, "up shared_up down shared_down"),
-        *fields(ctypes.c_void_p, "plan pair_weights activations out upcoming"),
-        *fields(ctypes.c_int, "upcoming_bytes x_stride tokens hidden width shared_width"),
+        *fields(ctypes.c_void_p, "plan pair_weights pair_experts activations out"),
+        *fields(ctypes.c_int, "guessed_bytes x_stride tokens hidden width shared_width"),
         *fields(ctypes.c_int, "up_before_gate experts local_experts top_k max_items"),
         *fields(ctypes.c_int, "up_blocks up_stages down_warps"),
     )
@@ -33,13 +33,9 @@ def moe(
     weights: MoeWeights,
     *,
     is_padding: torch.Tensor | None = None,
-    upcoming: torch.Tensor | None = None,
     settings: Settings | None = None,
 ) -> torch.Tensor:
-    """This rank's part of the block's output. Padded rows reach no routed expert and give zeros.
-
-    `upcoming` is the weight tensor that the caller will use next; some of it is fetched into L2.
-    """
+    """This rank's part of the block's output. Padded rows reach no routed expert and give zeros."""
     tokens = x.shape[0]
     require(tokens <= MAX_TOKENS, f"there are over {MAX_TOKENS} tokens")
     require(
@@ -55,14 +51,15 @@ def moe(
     max_items = _max_items(tokens, weights)
     plan = x.new_empty(1 + max_items * _ITEM_WORDS, dtype=torch.int32)
     pair_weights = x.new_empty(pairs, dtype=torch.float32)
+    pair_experts = x.new_empty(pairs, dtype=torch.int32)
     activations = x.new_empty((pairs, width))
     out = x.new_empty(x.shape)
     matrices = (weights.up, weights.shared_up, weights.down, weights.shared_down)
     params = _Params(
         *map(address, (x, logits, shared_logits, weights.expert_map, is_padding)),
         *(matrix.params() for matrix in matrices),
-        *map(address, (plan, pair_weights, activations, out)),
-        *_tail(upcoming, settings.upcoming_mib),
+        *map(address, (plan, pair_weights, pair_experts, activations, out)),
+        guessed_bytes=min(settings.guessed_mib << 20, weights.up.values.nbytes),
         x_stride=x.stride(0),
         tokens=tokens,
         hidden=weights.up.depth,
@@ -87,11 +84,3 @@ def _max_items(tokens: int, weights: MoeWeights) -> int:
     routed_pairs = tokens * weights.top_k
     routed = min(routed_pairs, weights.local_experts + routed_pairs // _ITEM_PAIRS)
     return -(-tokens // _ITEM_PAIRS) + routed
-
-
-def _tail(tensor: torch.Tensor | None, mib: int) -> tuple[int | None, int]:
-    """The address and size of a tensor's last MiB. Its own kernel fetches the first ones early."""
-    if tensor is None or not tensor.is_contiguous() or (tensor.data_ptr() | tensor.nbytes) % 16:
-        return None, 0
-    size = min(mib << 20, tensor.nbytes)
-    return tensor.data_ptr() + tensor.nbytes - size, size

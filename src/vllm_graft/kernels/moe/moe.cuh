@@ -1,4 +1,4 @@
-// What the MoE block's three kernels hand to each other: route, then up, then down.
+// What the MoE block's kernels hand to each other: route, then up, then down.
 //
 // Each token has top_k + 1 choices, the last being the shared expert. Choice c of token t is
 // "pair" t * (top_k + 1) + c. An item is one expert with up to 8 of the pairs that chose it.
@@ -48,10 +48,10 @@ struct MoeParams {
   Experts up, down;
   Plan* plan;
   float* pair_weights;  // Zero for a pair that is in no item.
+  int* pair_experts;    // Local index, or -1. Only large batches use it.
   bf16* activations;    // [pairs, width]
   bf16* out;
-  const uint8_t* upcoming;  // Weights of a later kernel, fetched into L2 while the router runs.
-  int upcoming_bytes;
+  int guessed_bytes;
   int x_stride;
   int tokens;
   int hidden;
@@ -68,6 +68,9 @@ struct MoeParams {
 
   GRAFT_DEVICE int width_of(int expert) const {
     return expert == kSharedExpert ? shared_width : width;
+  }
+  GRAFT_DEVICE bool has_several_items(int expert) const {
+    return expert == kSharedExpert && tokens > kGroupTokens;
   }
 };
 

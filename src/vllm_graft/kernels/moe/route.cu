@@ -1,15 +1,16 @@
-// Picks each token's experts and gathers the pairs into items. One block; a warp takes a token.
+// Picks each token's experts and gathers the pairs into items. A warp takes a token. One block does
+// both for a small batch; a larger one chooses in a launch of its own, on many SMs.
 #include "moe.cuh"
 
 namespace graft {
 
 constexpr int kMaxExperts = 512;
-constexpr int kTokensPerWarp = 4;
+constexpr int kMaxRoutedTokens = 128;
+constexpr int kChoosingWarps = 4;
 
 struct RouteShared {
   int pairs_of[kMaxExperts];
   int first_item[kMaxExperts];
-  int local_index[kMaxExperts];
   int items;
 };
 
@@ -67,44 +68,70 @@ GRAFT_DEVICE void place(Item* items, int expert, int rank, int pairs, int pair) 
   }
 }
 
+GRAFT_DEVICE int local_index(const MoeParams& p, int expert) {
+  const int local = p.expert_map ? p.expert_map[expert] : expert;
+  return local < p.local_experts ? local : -1;
+}
+
+// Writes the token's pair weights. Returns the local expert of this lane's pair, or -1.
+template <int kPerLane>
+GRAFT_DEVICE int weigh_pairs(const MoeParams& p, int token) {
+  const bool real = !(p.is_padding && p.is_padding[token]);
+  const float shared_logit = p.shared_logits[token];
+  const Choice choice = choose<kPerLane>(p.logits + token * p.experts, p.experts, p.top_k);
+  const int expert = real && lane_id() < p.top_k ? local_index(p, choice.expert) : -1;
+  const bool is_shared = real && lane_id() == p.top_k;
+  const float weight = expert >= 0 ? choice.weight : is_shared ? sigmoid(shared_logit) : 0.0f;
+  if (lane_id() <= p.top_k) p.pair_weights[token * (p.top_k + 1) + lane_id()] = weight;
+  return expert;
+}
+
+template <int kPerLane>
+GRAFT_KERNEL(kChoosingWarps * kWarp, 1) graft_moe_choose_kernel(const MoeParams p) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int token = blockIdx.x * kChoosingWarps + warp_id();
+  if (token >= p.tokens) return;
+  const int expert = weigh_pairs<kPerLane>(p, token);
+  if (lane_id() <= p.top_k) p.pair_experts[token * (p.top_k + 1) + lane_id()] = expert;
+}
+
+// With kPerLane 0 the choices are already made. A thread takes a pair in each turn.
 template <int kPerLane>
 GRAFT_KERNEL(1024, 1) graft_moe_route_kernel(const MoeParams p) {
+  constexpr int kTurns = kPerLane ? 1 : kMaxRoutedTokens / kWarp;
   let_next_kernel_start();
   RouteShared& s = *shared_memory<RouteShared>();
 #pragma unroll 1
-  for (int expert = threadIdx.x; expert < p.experts; expert += blockDim.x) {
-    const int local = p.expert_map ? p.expert_map[expert] : expert;
-    s.local_index[expert] = local < p.local_experts ? local : -1;
-    s.pairs_of[expert] = 0;
-  }
+  for (int expert = threadIdx.x; expert < p.experts; expert += blockDim.x) s.pairs_of[expert] = 0;
   if (threadIdx.x == 0) s.items = shared_items(p.tokens);
   __syncthreads();
   wait_for_earlier_kernels();
 
   const int choices = p.top_k + 1;
-  int expert[kTokensPerWarp], rank[kTokensPerWarp];  // A rank of -1: this lane holds no pair.
+  const auto pair_of = [&](int turn) {
+    return kPerLane ? warp_id() * choices + lane_id() : turn * blockDim.x + threadIdx.x;
+  };
+  int expert[kTurns], rank[kTurns];
 #pragma unroll
-  for (int turn = 0; turn < kTokensPerWarp; ++turn) {
-    const int token = turn * warp_count() + warp_id(), pair = token * choices + lane_id();
-    rank[turn] = -1;
-    if (token >= p.tokens) continue;
-    const bool real = !(p.is_padding && p.is_padding[token]);
-    const float shared_logit = p.shared_logits[token];
-    const Choice choice = choose<kPerLane>(p.logits + token * p.experts, p.experts, p.top_k);
-    expert[turn] = s.local_index[choice.expert];
-    if (lane_id() < p.top_k) {
-      const bool routed = real && expert[turn] >= 0;
-      if (routed) rank[turn] = atomicAdd(&s.pairs_of[expert[turn]], 1);
-      p.pair_weights[pair] = routed ? choice.weight : 0.0f;
-    } else if (lane_id() == p.top_k) {
-      p.pair_weights[pair] = real ? sigmoid(shared_logit) : 0.0f;
-      place(p.plan->items(), kSharedExpert, token, p.tokens, pair);
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if constexpr (kPerLane) {
+      expert[turn] = warp_id() < p.tokens ? weigh_pairs<kPerLane>(p, warp_id()) : -1;
+    } else {
+      expert[turn] = pair_of(turn) < p.tokens * choices ? p.pair_experts[pair_of(turn)] : -1;
     }
+  }
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    rank[turn] = expert[turn] < 0 ? -1 : atomicAdd(&s.pairs_of[expert[turn]], 1);
+  }
+  if (const int token = threadIdx.x; token < p.tokens) {
+    place(p.plan->items(), kSharedExpert, token, p.tokens, token * choices + p.top_k);
   }
   __syncthreads();
 
 #pragma unroll
-  for (int turn = 0; turn < kTokensPerWarp; ++turn) {
+  for (int turn = 0; turn < kTurns; ++turn) {
     if (rank[turn] != 0) continue;
     const int items = ceil_div(s.pairs_of[expert[turn]], kGroupTokens);
     s.first_item[expert[turn]] = atomicAdd(&s.items, items);
@@ -112,23 +139,30 @@ GRAFT_KERNEL(1024, 1) graft_moe_route_kernel(const MoeParams p) {
   __syncthreads();
 
 #pragma unroll
-  for (int turn = 0; turn < kTokensPerWarp; ++turn) {
+  for (int turn = 0; turn < kTurns; ++turn) {
     if (rank[turn] < 0) continue;
-    const int pair = (turn * warp_count() + warp_id()) * choices + lane_id();
-    place(p.plan->items() + s.first_item[expert[turn]], expert[turn], rank[turn], s.pairs_of[expert[turn]],
-          pair);
+    Item* items = p.plan->items() + s.first_item[expert[turn]];
+    place(items, expert[turn], rank[turn], s.pairs_of[expert[turn]], pair_of(turn));
   }
   if (threadIdx.x == 0) p.plan->count = s.items;
 }
 
+template <int kPerLane>
+const char* launch_route_for(const MoeParams& p, void* stream) {
+  Grid grid = {dim3(1), max(p.tokens, 2) * kWarp, sizeof(RouteShared)};
+  if (p.tokens <= kWarp) return launch(graft_moe_route_kernel<kPerLane>, grid, p, stream);
+  const Grid choosing = {dim3(ceil_div(p.tokens, kChoosingWarps)), kChoosingWarps * kWarp, 0};
+  const char* error = launch(graft_moe_choose_kernel<kPerLane>, choosing, p, stream);
+  grid.threads = kWarp * kWarp;
+  return error ? error : launch(graft_moe_route_kernel<0>, grid, p, stream);
+}
+
 const char* launch_route(const MoeParams& p, void* stream) {
-  if (p.experts > kMaxExperts || p.top_k >= kWarp || p.tokens > kWarp * kTokensPerWarp) {
+  if (p.experts > kMaxExperts || p.top_k >= kWarp || p.tokens > kMaxRoutedTokens) {
     return "too many experts, choices or tokens";
   }
-  const auto kernel = p.experts <= 8 * kWarp ? graft_moe_route_kernel<8>
-                                             : graft_moe_route_kernel<kMaxExperts / kWarp>;
-  const int warps = min(max(p.tokens, 2), kWarp);
-  return launch(kernel, {dim3(1), warps * kWarp, sizeof(RouteShared)}, p, stream);
+  return p.experts <= 8 * kWarp ? launch_route_for<8>(p, stream)
+                                : launch_route_for<kMaxExperts / kWarp>(p, stream);
 }
 
 }  // namespace graft

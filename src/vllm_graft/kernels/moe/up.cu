@@ -1,5 +1,6 @@
 // silu(gate x) * (up x) for every pair. A tile is 8 gate rows of an item's expert and the matching
-// 8 up rows. The tiles of all items are dealt to the blocks in turn.
+// 8 up rows. A block starts on a tile of the shared expert, while those last, because that needs no
+// plan and can be fetched early. It goes on with consecutive tiles, which share their activations.
 #include <stream.cuh>
 
 #include "moe.cuh"
@@ -8,9 +9,9 @@ namespace graft {
 
 template <int kFormat>
 struct UpWork {
-  static constexpr bool kSameTokens = false;
   const MoeParams& p;
   Plan& plan;
+  int origin = 0;  // Past an early tile, the block's index counts from this one.
 
   struct Place {
     int item, column;
@@ -20,12 +21,19 @@ struct UpWork {
   GRAFT_DEVICE int shared_tiles() const {
     return shared_items(p.tokens) * (p.shared_width / kHalfRows);
   }
-  GRAFT_DEVICE int all_tiles() const {
-    return shared_tiles() + (plan.count - shared_items(p.tokens)) * (p.width / kHalfRows);
+  GRAFT_DEVICE int early_tiles() const { return blockIdx.x < shared_tiles(); }
+
+  // Returns this block's count of tiles.
+  GRAFT_DEVICE int take_share() {
+    const unsigned all = shared_tiles() + (plan.count - shared_items(p.tokens)) * (p.width / kHalfRows);
+    const int block = blockIdx.x, each = all / gridDim.x, extra = all % gridDim.x;
+    const int early_in_all = min(shared_tiles(), int(gridDim.x));
+    origin = block * each + min(block, extra) + max(early_in_all - block - 1, 0);
+    return each + (block < extra);
   }
 
   GRAFT_DEVICE Place place(int index) const {
-    const int tile = blockIdx.x + index * gridDim.x;
+    const int tile = index < early_tiles() ? blockIdx.x : origin + index;
     const bool is_shared = tile < shared_tiles();
     const unsigned column = (is_shared ? tile : tile - shared_tiles()) * kHalfRows;
     const unsigned width = is_shared ? p.shared_width : p.width;
@@ -33,17 +41,21 @@ struct UpWork {
     return {first_item + int(column / width), int(column % width), is_shared};
   }
 
-  // The shared expert's tiles need no plan, so they can be fetched before there is one.
   GRAFT_DEVICE Tile tile(int index) const {
     const Place at = place(index);
     const int expert = at.is_shared ? kSharedExpert : plan.items()[at.item].expert;
     const int row = Experts::first_row(expert, 2 * p.width) + at.column;
-    return {p.up.matrix(expert), row, row + p.width_of(expert), p.hidden * kFormat};
+    return {p.up.matrix(expert), row, row + p.width_of(expert), p.hidden * kFormat,
+            p.has_several_items(expert)};
   }
 
   GRAFT_DEVICE const bf16* token(int index, int) const {
     const unsigned pair = plan.items()[place(index).item].lane_pair();
     return p.x + int64_t{pair / (p.top_k + 1)} * p.x_stride;
+  }
+
+  GRAFT_DEVICE bool new_tokens(int index) const {
+    return index == early_tiles() || place(index).column == 0;
   }
 
   GRAFT_DEVICE void finish(int index, const Totals<1>& totals) const {
@@ -59,28 +71,29 @@ struct UpWork {
   }
 };
 
-GRAFT_DEVICE void prefetch_upcoming(const MoeParams& p) {
+// A large batch chooses nearly every expert, so their weights need not wait for the router.
+GRAFT_DEVICE void prefetch_guess(const MoeParams& p) {
   constexpr int kPiece = 4096;
   if (threadIdx.x != 0) return;
 #pragma unroll 1
-  for (int at = blockIdx.x * kPiece; at + kPiece <= p.upcoming_bytes; at += gridDim.x * kPiece) {
-    prefetch_to_l2(p.upcoming + at, kPiece);
+  for (int at = blockIdx.x * kPiece; at + kPiece <= p.guessed_bytes; at += gridDim.x * kPiece) {
+    prefetch_to_l2(p.up.routed.values + at, kPiece);
   }
 }
 
 template <int kFormat>
 GRAFT_KERNEL(kStreamThreads, 3) graft_moe_up_kernel(const MoeParams p) {
   Plan* plan = reinterpret_cast<Plan*>(shared_memory<char>() + stream_shared_bytes<1>(p.up_stages));
-  const UpWork<kFormat> work = {p, *plan};
+  UpWork<kFormat> work = {p, *plan};
   Stream<kFormat, 1, UpWork<kFormat>> stream(work, p.hidden, p.up_stages);
-  stream.fetch(share_of(work.shared_tiles(), blockIdx.x, gridDim.x));
-  prefetch_upcoming(p);
+  stream.fetch(work.early_tiles());
+  prefetch_guess(p);
   wait_for_earlier_kernels();
   let_next_kernel_start();  // Only now, because the down kernel reads the plan before it waits.
 
   copy_routing(plan, p.plan, plan_bytes(p.max_items));
   __syncthreads();
-  const int tiles = share_of(work.all_tiles(), blockIdx.x, gridDim.x);
+  const int tiles = work.take_share();
   stream.fetch(tiles);
   stream.run(tiles);
 }
