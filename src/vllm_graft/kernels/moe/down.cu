@@ -23,8 +23,7 @@ GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage
   const auto tile_of = [&](int index) {
     const int expert = plan.items()[index].expert;
     const int row = Experts::first_row(expert, p.hidden) + blockIdx.x * kTileRows;
-    return Tile{p.down.matrix(expert), row, row + kHalfRows, p.width_of(expert) * kFormat,
-                p.has_several_items(expert)};
+    return Tile{p.down.matrix(expert), row, row + kHalfRows, p.width_of(expert) * kFormat, false};
   };
   int index = warp_id(), start = 0;
   if (index < plan.count) stage.fetch(tile_of(index), start);

@@ -69,9 +69,6 @@ struct MoeParams {
   GRAFT_DEVICE int width_of(int expert) const {
     return expert == kSharedExpert ? shared_width : width;
   }
-  GRAFT_DEVICE bool has_several_items(int expert) const {
-    return expert == kSharedExpert && tokens > kGroupTokens;
-  }
 };
 
 // The whole block copies what the route kernel wrote into shared memory.

@@ -45,8 +45,8 @@ struct UpWork {
     const Place at = place(index);
     const int expert = at.is_shared ? kSharedExpert : plan.items()[at.item].expert;
     const int row = Experts::first_row(expert, 2 * p.width) + at.column;
-    return {p.up.matrix(expert), row, row + p.width_of(expert), p.hidden * kFormat,
-            p.has_several_items(expert)};
+    const bool read_again = at.is_shared && p.tokens > kGroupTokens;
+    return {p.up.matrix(expert), row, row + p.width_of(expert), p.hidden * kFormat, read_again};
   }
 
   GRAFT_DEVICE const bf16* token(int index, int) const {
