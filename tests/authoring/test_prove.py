@@ -56,7 +56,11 @@ def test_notes_pid():
     with open("pids", "a") as pids: print(os.getpid(), file=pids)
     assert not STOCK
 def test_notes_pid_too(): test_notes_pid()
-def test_hang():
+@pytest.fixture
+def server():
+    yield
+    if STOCK: open("stopped", "w").close()
+def test_hang(server):
     if STOCK:
         with open("pids", "a") as pids: print(os.getpid(), file=pids)
         time.sleep(60)
@@ -172,8 +176,14 @@ def test_changes_are_chosen_by_name(tmp_path):
 
 
 def test_a_proof_that_hangs_is_given_up(tmp_path):
-    finding = prove(users_kit(tmp_path, "test_hang"), "--timeout=5")[1]["proofs"][0]
+    bench = users_kit(tmp_path, "test_hang")
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As a shell's background job has it.
+    try:
+        finding = prove(bench, "--timeout=5")[1]["proofs"][0]
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert (finding["verdict"], finding["stock"]["reason"]) == ("invalid", "no result after 5 s")
+    assert (bench.kit / "stopped").exists()
 
 
 def test_a_kit_that_does_not_fit_is_refused_before_any_proof_runs(tmp_path):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import signal
 import traceback
 from collections.abc import Generator
 from pathlib import Path
@@ -25,6 +26,8 @@ def pytest_addoption(parser: Any) -> None:
 
 
 def pytest_configure(config: Any) -> None:
+    # graft stops a proof with SIGINT, which a shell's background job starts out ignoring.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: needs a GPU")
     request = json.loads(Path(config.getoption("--graft-request")).read_text())
     config.pluginmanager.register(_Reporter(request["proofs"], Path(request["events"])))
