@@ -126,7 +126,7 @@ def _children_cpu() -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.apply_speed", description=__doc__)
     parser.add_argument("wheel", type=Path, help="as `pip download --no-deps vllm` saves it")
-    parser.add_argument("--rounds", type=int, default=9, help="runs of each tool (default: 9)")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each tool (default: 5)")
     parser.add_argument("--seed", type=int, default=0, help="chooses the modules (default: 0)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()

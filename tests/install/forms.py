@@ -287,6 +287,12 @@ PARTLY_UPSTREAM = {
     "new file": (unified(MODEL, None, STOCK[MODEL]) + FIX, 1),
     "deletion": (unified("vllm/gone.py", "def function_that_is_gone(): ...\n", None) + FIX, 1),
     "rename": (moved("rename", SHAPE, MODEL) + FIX, 1),
+    "move as a deletion and a new file": (
+        unified("vllm/old_name.py", STOCK["vllm/envs.py"], None)
+        + unified("vllm/envs.py", None, STOCK["vllm/envs.py"])
+        + FIX,
+        2,
+    ),
     "commits that rewrite each other": (
         mail(unified("vllm/core.py", EARLIEST, EARLIER))
         + mail(unified("vllm/core.py", EARLIER, CORE))

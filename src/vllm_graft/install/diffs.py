@@ -213,9 +213,10 @@ class _Editor:
         return file
 
     def _is_gone(self, edit: FileEdit, path: str) -> bool:
-        """Whether a missing file was deleted, and not moved. Most moves keep the name."""
+        """Whether a missing file was deleted, and not moved unless by this diff."""
         within = "vllm" if self._may_search() else None
-        return not holders(self.tree, path, _old_lines(edit), within)
+        found = holders(self.tree, path, _old_lines(edit), within)
+        return not found or not self._targets.paths.isdisjoint(found)
 
     def _landing(self, path: str) -> str:
         return kept_path(path) if path in self._extended else path

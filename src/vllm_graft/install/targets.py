@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 from vllm_graft.errors import GraftError, refusal
 from vllm_graft.install.tree import Tree, is_folder
@@ -26,6 +28,7 @@ class Targets:
 
     def __init__(self, tree: Tree, edits: Sequence[FileEdit]) -> None:
         self._tree = tree
+        self._edits = edits
         sound = [edit for edit in edits if all(map(_is_sound, _names(edit)))]
         self._roots = {root for edit in sound for root in self._roots_in(edit)}
         paths = [self._split(name)[0] for edit in sound for name in _names(edit)[:1]]
@@ -37,6 +40,15 @@ class Targets:
             if not is_outside or all(outside)
         )
         self._from_repository = names_vllm or (any(outside) and not self._from_package)
+
+    @cached_property
+    def paths(self) -> set[str | None]:
+        """The paths of all the edits that have one."""
+        paths = set()
+        for edit in self._edits:
+            with suppress(GraftError):
+                paths.add(self.of(edit))
+        return paths
 
     def of(self, edit: FileEdit) -> str | None:
         """The path that an edit within one file changes. None if wheels leave that file out."""
