@@ -68,6 +68,8 @@ def test_it_keeps_its_changes_when_it_gains_the_kits_own_folders(bench, graft, f
     graft("pin")
     before = read_kit(bench.kit).changes_for("1.2.3")
     bench.add({"patches/1.2.3/a.patch": FIX, "vendor_overrides/1.2.3/vllm/new.py": ""})
+    if "vendor_overrides/core.py" not in files:
+        bench.add({"vendor_overrides/vllm/other.py": ""})
     assert set(before) < set(read_kit(bench.kit).changes_for("1.2.3"))
 
 

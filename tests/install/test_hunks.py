@@ -56,6 +56,14 @@ def test_an_addition_that_ends_like_its_context_is_not_made_twice(shift):
     assert (twice, place.present) == (once, True)
 
 
+def test_a_block_is_added_again_if_the_hunk_below_shows_that_this_is_meant():
+    added = "".join(f"+{line}\n" for line in "abcde")
+    diff = f"--- a/x\n+++ b/x\n@@ -1,2 +1,7 @@\n top\n{added} a\n@@ -8,2 +13,2 @@\n y\n-z\n+Z\n"
+    (edit,) = parse_diff(diff.encode())
+    old, new = ("\n".join(["top", *letters, ""]) for letters in ("abcdeayz", "abcdeabcdeayZ"))
+    assert apply_hunks(old.encode(), edit.hunks)[0].decode() == new
+
+
 def test_hunks_that_each_fit_twice_are_settled_by_their_distance():
     other = BLOCK.upper()
     old = BLOCK + PADDING + other + other + BLOCK

@@ -32,7 +32,9 @@ def apply_hunks(data: bytes, hunks: Sequence[Hunk]) -> tuple[bytes, list[Placeme
     """The patched content, and where each hunk went."""
     hunks = _with_line_ends_of(data, hunks)
     target = Lines(data, (line[1:] for hunk in hunks for line in hunk.lines))
-    candidates = [_candidates(target, hunk) for hunk in hunks]
+    # While the last hunk is where the diff left it, no addition above it has been made.
+    unshifted = bool(hunks) and hunks[-1].old_start in target.find(hunks[-1].old)
+    candidates = [_candidates(target, hunk, unshifted and hunk is not hunks[-1]) for hunk in hunks]
     misfits = [
         _misfit(target, hunk, number)
         for number, (hunk, places) in enumerate(zip(hunks, candidates, strict=True), start=1)
@@ -65,7 +67,7 @@ def _with_line_ends_of(data: bytes, hunks: Sequence[Hunk]) -> list[Hunk]:
     return [hunk.with_line_end(end) if hunk.old_end not in (end, None) else hunk for hunk in hunks]
 
 
-def _candidates(target: Lines, hunk: Hunk) -> list[Placement]:
+def _candidates(target: Lines, hunk: Hunk, unshifted: bool) -> list[Placement]:
     """Everywhere the hunk could apply, and everywhere it seems to have been applied."""
     before, after = hunk.leading_context, hunk.trailing_context
     # Context on one side only is how a diff says "at the start" or "at the end" of the file.
@@ -103,7 +105,8 @@ def _candidates(target: Lines, hunk: Hunk) -> list[Placement]:
     old = [
         place
         for place in old
-        if not (rival := _overlapping(new, place))
+        if (unshifted and place.offset == 0)
+        or not (rival := _overlapping(new, place))
         or not _outranks(rival, place, growth, open_ended)
     ]
     return old + [place for place in new if not _overlapping(old, place)]

@@ -47,14 +47,15 @@ def loose_overrides(root: Path) -> dict[str, str]:
 
     Beside the kit's own layout, files that could be something else count only if one is pinned.
     """
-    if (root / OVERRIDES_DIR / "vllm").is_dir() or _is_working_tree(root):
+    if _is_working_tree(root):
         return {}
-    pinned = {path for _, path in read_pins(root)}
+    shared = root / OVERRIDES_DIR
+    pinned = {path for _, path in read_pins(root) if not os.path.isfile(shared / path)}
     if (root / "vllm").is_dir():
         found = [f"vllm/{name}" for name in files(root / "vllm")]
-        may_be_a_copy = has_layout(root) and "vllm/__init__.py" in found
+        may_be_a_copy = has_layout(root) and ("vllm/__init__.py" in found or shared.is_dir())
         return {} if may_be_a_copy and pinned.isdisjoint(found) else {name: name for name in found}
-    is_adopted = any((root / path.removeprefix("vllm/")).is_file() for path in pinned)
+    is_adopted = any(os.path.isfile(root / path.removeprefix("vllm/")) for path in pinned)
     is_project = has_layout(root) or any((root / name).exists() for name in _PROJECT_MARKS)
     if is_project and not is_adopted:
         return {}
