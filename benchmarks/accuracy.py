@@ -24,7 +24,7 @@ def measure_accuracy(
 ) -> dict[str, Any]:
     """Each side's mean absolute error, over the whole vocabulary at each decoded position."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        reference = _write_checkpoint(Path(folder), is_fp8)
+        reference = write_checkpoint(Path(folder), is_fp8)
         runs = {
             side: pool.submit(
                 run_job,
@@ -98,7 +98,7 @@ def _mean_error(reference: Any, requests: list[dict[str, Any]]) -> float:
 
 
 @torch.no_grad()
-def _write_checkpoint(folder: Path, is_fp8: bool) -> Any:
+def write_checkpoint(folder: Path, is_fp8: bool) -> Any:
     """Returns a transformers model that holds exactly the checkpoint's values, in FP32."""
     import transformers
     from safetensors.torch import save_file

@@ -27,6 +27,12 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
         return json.loads(result.read_text())
 
 
+def prefill_options() -> dict[str, str]:
+    from vllm.utils.flashinfer import has_flashinfer
+
+    return {} if has_flashinfer() else {"gdn_prefill_backend": "triton"}
+
+
 def start_engine(
     model: str,
     batches: list[int],
@@ -36,10 +42,8 @@ def start_engine(
 ) -> Any:
     """An engine with CUDA graphs for these batches, and so many MTP drafts."""
     from vllm import LLM
-    from vllm.utils.flashinfer import has_flashinfer
 
-    if not has_flashinfer():
-        options["gdn_prefill_backend"] = "triton"
+    options |= prefill_options()
     if drafts:
         mtp = {"method": "mtp", "num_speculative_tokens": drafts}
         options["speculative_config"] = mtp | (draft_options or {})

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from vllm_graft.cli.output import Output
-from vllm_graft.cli.parser import build_parser
+from vllm_graft.cli.parser import parse
 from vllm_graft.errors import GraftError, Problem
 
 _INTERRUPTED = 130
@@ -15,11 +15,11 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0 if done, 1 if the kit or a check failed, 2 for bad usage."""
-    args = build_parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else list(argv))
     given = {"--kit": args.kit, "--python": args.python, "--site": args.site}
     options = [str(word) for option in given.items() if option[1] for word in option]
     output = Output(as_json=args.json, options=options)
-    takes_operands = args.command in ("add", "capture", "check", "rebase")
+    takes_operands = args.command in ("add", "capture", "check", "rebase", "verify")
     again = "run the command again" if takes_operands else f"run `graft {args.command}`"
     try:
         exit_code: int = args.run(args, output)

@@ -21,6 +21,7 @@ _EXAMPLES = {
     "capture": ["log-steps -m 'Log each scheduling step'", "log-steps vllm/v1/core"],
     "check": ["0.35.0", "latest --markdown", "dist/vllm-0.35.0-cp38-abi3-linux_x86_64.whl"],
     "rebase": ["0.35.0", "0.23.0 --from 0.22.1", "--continue"],
+    "verify": ["Qwen/Qwen3.6-35B-A3B-FP8", "/models/qwen --batches 1,4 -- --max-model-len 4096"],
 }
 
 
@@ -34,6 +35,24 @@ class _Version(argparse.Action):
         except metadata.PackageNotFoundError:
             print("graft (source checkout)")
         parser.exit()
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    own = words[: words.index("--")] if "--" in words else words
+    # argparse loses what follows `--` once an option has come after the model.
+    if own != words and _command_of(own) == "verify":
+        args = parser.parse_args(own)
+        args.vllm_arguments = words[len(own) + 1 :]
+        return args
+    return parser.parse_args(words)
+
+
+def _command_of(words: list[str]) -> str | None:
+    parser = Parser(prog="graft", add_help=False)
+    _add_common_options(parser)
+    parser.add_argument("words", nargs=argparse.REMAINDER)
+    return next(iter(parser.parse_known_args(words)[0].words), None)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -79,6 +98,8 @@ def build_parser() -> argparse.ArgumentParser:
     _define_rebase(add("rebase", summary, "RELEASE|WHEEL | --continue | --skip | --abort"))
     summary = "run each change's proof on stock vLLM (must fail) and with the kit (must pass)"
     _define_prove(add("prove", summary, "[CHANGE ...]"))
+    summary = "compare a model's output and speed with our kernels on and off, on this GPU"
+    _define_verify(add("verify", summary, "MODEL [-- VLLM_ARGUMENT ...]"))
     return parser
 
 
@@ -164,6 +185,30 @@ def _define_prove(command: argparse.ArgumentParser) -> None:
         help="give up on a test after this long (default: 900)",
     )
     _add_flag(command, "-v --verbose", "show pytest's output")
+
+
+def _define_verify(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a name or folder, as for `vllm serve`")
+    command.add_argument(
+        "--batches",
+        metavar="N,N",
+        type=lambda text: [_count(part) for part in text.split(",")],
+        default=[1, 8, 32, 128],
+        help="requests at a time (default: 1,8,32,128)",
+    )
+    command.add_argument(
+        "--tokens", metavar="N", type=_count, default=128, help="for each request (default: 128)"
+    )
+    command.add_argument("--prompts", metavar="FILE", type=Path, help="your own, one on each line")
+    _add_flag(command, "-v --verbose", "show vLLM's log")
+    command.set_defaults(vllm_arguments=[])
+
+
+def _count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
 
 
 def _add_flag(command: argparse._ActionsContainer, names: str, meaning: str) -> None:

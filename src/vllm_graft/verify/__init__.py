@@ -1,0 +1,1 @@
+"""Compares a user's model with our kernels on and off: its log-probabilities and its speed."""
