@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
+from benchmarks.chart import step_chart
 from scripts.harness import host
 
 
@@ -15,7 +16,7 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.engine import run_job
 
     job = {name: getattr(options, name) for name in ("batches", "drafts", "context")}
-    job["is_fp8"] = options.weights == "fp8"
+    job |= {"is_fp8": options.weights == "fp8", "skewed": options.routing == "skewed"}
     stock = run_job(measure_decode, "stock", options.stock_site, **job)
     ours = run_job(measure_decode, "ours", None, trace=True, kernels=options.kernels, **job)
     print(report.step_table(stock["step_ms"], ours["step_ms"]))
@@ -23,7 +24,35 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
     print(report.trace_table(ours["trace"]))
     if options.kernels:
         print(report.kernel_table(ours["kernels"]))
+    if options.chart:
+        title = f"One decode step: Qwen3.6-35B-A3B's shape, {options.weights.upper()}, {_card()}"
+        options.chart.write_text(step_chart(title, stock["step_ms"], ours["step_ms"]))
     return {"stock": stock, "ours": ours}
+
+
+def serve(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks.engine import run_job
+    from benchmarks.serving import measure_serving
+
+    job = {"is_fp8": options.weights == "fp8", "batches": options.batches, "drafts": options.drafts}
+    runs = {
+        side: run_job(measure_serving, side, options.stock_site, **job)
+        for side in ("stock", "ours")
+    }
+    print(report.serving_table(**runs))
+    return runs
+
+
+def monomoe(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks.monomoe import measure_monomoe
+
+    try:
+        times = measure_monomoe()
+    except ImportError as error:
+        sys.exit(f"error: FlashInfer's MonoMoE is missing or does not build here: {error}")
+    rows = ([tokens, *(f"{time:.1f}" for time in row.values())] for tokens, row in times.items())
+    print(report.table(["Tokens", "MonoMoE, us", "Ours with router and shared expert, us"], rows))
+    return {"moe": times}
 
 
 def accuracy(options: argparse.Namespace) -> dict[str, Any]:
@@ -45,7 +74,13 @@ def tune(options: argparse.Namespace) -> dict[str, Any]:
     return {"settings": json.loads(path.read_text())}
 
 
-_COMMANDS = {"decode": decode, "accuracy": accuracy, "tune": tune}
+_COMMANDS = {command.__name__: command for command in (decode, serve, accuracy, monomoe, tune)}
+
+
+def _card() -> str:
+    import torch
+
+    return torch.cuda.get_device_name()
 
 
 def _parse() -> argparse.Namespace:
@@ -56,13 +91,16 @@ def _parse() -> argparse.Namespace:
         nargs="?",
         choices=_COMMANDS,
         default="decode",
-        help="decode (default): a step of all 40 layers; accuracy: four layers against "
-        "transformers; tune: rewrite this card's launch settings",
+        help="decode (default): a step of all 40 layers; serve: `vllm bench serve` on them; "
+        "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
+        "tune: rewrite this card's launch settings",
     )
     add("--weights", choices=["fp8", "bf16"], default="fp8")
     add("--batches", type=int, nargs="+", default=[1, 8, 32, 128], metavar="N")
     add("--drafts", type=int, default=0, metavar="N", help="MTP draft tokens")
     add("--context", type=int, default=16, metavar="N", help="with decode: tokens in each prompt")
+    add("--routing", choices=["uniform", "skewed"], default="uniform", help="with decode")
+    add("--chart", type=Path, metavar="FILE", help="with decode: also draw the steps, as SVG")
     add("--kernels", action="store_true", help="with decode: also time each kernel")
     add(
         "--stock-site",
@@ -87,13 +125,9 @@ def main() -> None:
         sys.exit("error: the benchmarks need a Hopper GPU (H100 or H200), and none was found")
     host.configure_environment()
     result = _COMMANDS[options.command](options)
-
-    import torch
-
-    card = torch.cuda.get_device_name()
-    print(f"Measured on one {card}.")
+    print(f"Measured on one {_card()}.")
     if options.json:
-        options.json.write_text(json.dumps({"card": card} | result))
+        options.json.write_text(json.dumps({"card": _card()} | result))
 
 
 if __name__ == "__main__":

@@ -24,15 +24,20 @@ class Case:
     stock: Callable[[], torch.Tensor]
     ours: Callable[[], torch.Tensor]
     reference: Callable[[], torch.Tensor]
+    least_bytes: int  # What any kernel must move.
 
 
 def moe_case(runner: Any, tokens: int) -> Case:
     weights = moe.weights_of(runner)
     x = inputs.activations(weights.up.values.device, tokens, weights.up.depth)
+    chosen = linear_reference(x, weights.router).topk(weights.top_k).indices.unique()
+    expert_bytes = weights.up.values[0].nbytes + weights.down.values[0].nbytes
+    always_read = (weights.router, weights.shared_up, weights.shared_down)
     return Case(
         lambda: type(runner).forward.__wrapped__(runner, x, x),
         lambda: runner.forward(x, x),
         lambda: moe_reference(x, weights),
+        len(chosen) * expert_bytes + sum(matrix.values.nbytes for matrix in always_read),
     )
 
 
@@ -43,6 +48,7 @@ def linear_case(layer: Any, tokens: int) -> Case:
         lambda: type(method).apply.__wrapped__(method, layer, x),
         lambda: launcher.linear(x, weights)[0],
         lambda: linear_reference(x, weights),
+        weights.values.nbytes,
     )
 
 
@@ -53,6 +59,7 @@ def norm_case(layer: Any, tokens: int) -> Case:
         lambda: type(layer).forward.__wrapped__(layer, *for_stock)[0],
         lambda: layer.forward(*for_ours)[0],
         lambda: add_norm_reference(x, residual, layer.weight, layer.variance_epsilon)[0],
+        4 * x.nbytes,
     )
 
 
@@ -93,6 +100,7 @@ def gated_delta_case(layer: Any, tokens: int) -> Case:
         stock,
         lambda: gated_delta_decode(qkvz, ba, weights, cache, requests, read_state_early=True),
         reference,
+        2 * tokens * cache.state[0].nbytes,
     )
 
 

@@ -24,6 +24,7 @@ def measure_decode(
     batches: list[int],
     drafts: int = 0,
     context: int = 16,
+    skewed: bool = False,
     trace: bool = False,
     kernels: bool = False,
 ) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def measure_decode(
             kv_cache_memory_bytes=(max(batches) * blocks + 8) * _BLOCK_BYTES,
             gpu_memory_utilization=0.01,  # Only vLLM's check for free memory uses it.
         )
-        engine.collective_rpc("refill_weights")
+        engine.collective_rpc("refill_weights", args=(skewed,))
         times = {batch: _step_ms(engine, batch, context, chunk) for batch in batches}
         result = {"step_ms": times, "memory_mib": engine.collective_rpc("memory_in_use")[0] / 2**20}
         if trace:

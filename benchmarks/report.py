@@ -21,10 +21,23 @@ def step_table(stock: dict[str, float], ours: dict[str, float]) -> str:
     )
 
 
+def serving_table(stock: dict[str, Any], ours: dict[str, Any]) -> str:
+    return table(
+        ["In flight", "Side", "Tokens/s", "Median ms a token", "Median ms to the first"],
+        (
+            [batch, side, *(f"{figure:.2f}" for figure in runs[batch].values())]
+            for batch in ours
+            for side, runs in (("stock", stock), ("ours", ours))
+        ),
+    )
+
+
 def kernel_table(rows: list[dict[str, Any]]) -> str:
     columns = {"Stock's error": "{stock_error:.1e}", "Our error": "{ours_error:.1e}"}
     if "ours_us" in rows[0]:
         columns |= {"Stock, us": "{stock_us:.1f}", "Ours, us": "{ours_us:.1f}"}
+        columns["Ours, TB/s"] = "{rate:.2f}"
+        rows = [row | {"rate": row["bytes"] / row["ours_us"] / 1e6} for row in rows]
     columns = {"Kernel": "{kernel}", "Tokens": "{tokens}"} | columns
     return table(list(columns), ([cell.format(**row) for cell in columns.values()] for row in rows))
 

@@ -1,24 +1,37 @@
-"""What the benchmarks do inside vLLM's worker, as its `worker_extension_cls`."""
+"""What the benchmarks do inside vLLM's worker."""
 
 import collections
+import statistics
 from typing import Any
 
 import torch
+from vllm.v1.worker.gpu_worker import Worker
 
 from benchmarks import geometry
 
 _MAX_STATES = 768  # Requests times gated-delta layers whose states are held at once.
 
 
+class RefillingWorker(Worker):
+    """For `--worker-cls`, where no client can call the extension."""
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        _refill(self.model_runner, skewed=False)
+
+
+def _refill(runner: Any, skewed: bool) -> None:
+    for owner in filter(None, (getattr(runner, "speculator", None), runner)):
+        geometry.refill(owner.model, skewed)
+    torch.cuda.empty_cache()
+
+
 class Extension:
     model_runner: Any
     vllm_config: Any
 
-    def refill_weights(self) -> None:
-        speculator = getattr(self.model_runner, "speculator", None)
-        for owner in filter(None, (speculator, self.model_runner)):
-            geometry.refill(owner.model)
-        torch.cuda.empty_cache()
+    def refill_weights(self, skewed: bool = False) -> None:
+        _refill(self.model_runner, skewed)
 
     def memory_in_use(self) -> int:
         free, total = torch.cuda.mem_get_info()
@@ -53,13 +66,15 @@ class Extension:
         from vllm.config import set_current_vllm_config
         from vllm.forward_context import set_forward_context
 
-        from benchmarks.cases import KINDS
+        from benchmarks.cases import KINDS, linear_case
+        from vllm_graft.adapters import linear
 
         modules, rows = dict(self.model_runner.model.named_modules()), []
         with set_current_vllm_config(self.vllm_config), set_forward_context({}, self.vllm_config):
             for kind, (suffix, make_case) in KINDS.items():
                 layers = [layer for name, layer in modules.items() if name.endswith(suffix)]
-                for tokens in batches:
+                limit = linear.MAX_TOKENS if make_case is linear_case else max(batches)
+                for tokens in (batch for batch in batches if batch <= limit):
                     count = _MAX_STATES // tokens if kind == "gated delta" else len(layers)
                     cases = [make_case(layer, tokens) for layer in layers[:count]]
                     rows.append({"kernel": kind, "tokens": tokens, **_measure(cases, timed)})
@@ -80,4 +95,5 @@ def _measure(cases: list[Any], timed: bool) -> dict[str, float]:
         if timed:
             total = graph_microseconds(lambda calls=calls: [call() for call in calls])
             figures[f"{side}_us"] = total / len(calls)
+    figures["bytes"] = statistics.fmean(case.least_bytes for case in cases)
     return figures

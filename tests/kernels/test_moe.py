@@ -100,6 +100,7 @@ def test_up_rows_may_come_before_gate_rows(device):
         pytest.param({}, id="35B"),
         pytest.param({"width": 256}, id="35B-TP2"),
         pytest.param({"width": 128}, id="35B-TP4"),
+        pytest.param({"experts": 512, "top_k": 10}, id="Qwen3-Next"),
         pytest.param({"hidden": 3072, "width": 1024}, id="122B"),
         pytest.param({"hidden": 4096, "width": 256, "experts": 512, "top_k": 10}, id="397B-TP4"),
     ],

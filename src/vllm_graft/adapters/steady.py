@@ -1,7 +1,7 @@
 """When a step of vLLM's model runner launches exactly what the step before it did.
 
 Positions, lengths and sampled tokens advance on the GPU. Of the host's values only the bound on
-sequence lengths moves, and the attention back ends named here do not depend on it under a full graph.
+sequence lengths moves. Under a full graph, the attention back ends named here do not depend on it.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from vllm_graft.kernels.library import require
 MAX_TOKENS = 16  # Larger steps take the GPU longer than they take the host.
 
 # The fields of a scheduler's output that make the runner change its tables when they are set.
-CHANGES = (
+_CHANGES = (
     "scheduled_new_reqs",
     "finished_req_ids",
     "preempted_req_ids",
@@ -61,7 +61,7 @@ def shape_of(step: Any) -> object | None:
     """All that a scheduler's output asks of the GPU, or None if no step can repeat this one."""
     if (
         not 0 < step.total_num_scheduled_tokens <= MAX_TOKENS
-        or any(getattr(step, name) for name in CHANGES)
+        or any(getattr(step, name) for name in _CHANGES)
         or any(step.scheduled_cached_reqs.new_block_ids)
     ):
         return None

@@ -1,5 +1,5 @@
 # Description: Replay the work around a small decode step from CUDA graphs
-#  Stock launches it from Python on every step, which takes longer than the model does on our kernels.
+#  Stock launches it from Python on every step, which takes longer than our kernels do.
 # Kind: feature
 # Upstream: none; the replay is this kit's own
 # Proof: tests/adapters/test_attachment.py::test_model_runner_offers_its_steps
