@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.install.sites import FIX, RELEASE, Bench
-from tests.kit.builders import EXTENDING_OVERRIDE, write_files
+from tests.kit.builders import EXTENDING_OVERRIDE, unified, write_files
 from vllm_graft.cli import main
 from vllm_graft.kit.reader import PACKAGE_DIR
 
@@ -61,6 +61,17 @@ def test_apply_marks_diffs_that_the_release_has_or_the_series_disables(bench, gr
         ["patches/again.patch"],
         ["patches/off.patch"],
     )
+
+
+def test_a_run_of_hunks_with_one_fate_takes_one_line_and_json_keeps_each(bench, graft):
+    old = "".join(f"line {n}\n" for n in range(60))
+    new = old.replace("0\n", "0 changed\n")
+    write_files(bench.site, {"vllm/a.txt": new.replace("line 50 changed", "line 50")})
+    bench.add({"patches/fix.patch": unified("vllm/a.txt", old, new)})
+    graft("pin")
+    note = graft("apply")[1].splitlines()[-2]
+    assert note.strip() == "vllm/a.txt: hunks 1 to 5 are already there"
+    assert len(graft("status", "--json")[1]["changes"][1]["notes"]) == 5
 
 
 def test_status_follows_the_install_and_succeeds_only_on_a_match(bench, graft):

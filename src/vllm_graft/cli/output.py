@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TextIO
 
+from vllm_graft.cli.notes import condensed
 from vllm_graft.errors import Problem
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "32", "33", "36"
@@ -42,7 +43,7 @@ class Output:
         """One item of a list, with its notes beneath it."""
         if not self._as_json:
             _print(sys.stdout, (f"  {label:<{width}}", style), (text, None))
-        for line in (part for note in notes for part in note.split("\n")):
+        for line in (part for note in condensed(notes) for part in note.split("\n")):
             self.line(f"{'':{width + 4}}{line}", DIM)
 
     def data(self, fields: Mapping[str, object]) -> None:

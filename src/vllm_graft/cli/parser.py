@@ -16,6 +16,8 @@ _RELEASE = "a release, `latest`, a wheel, or a folder that holds vllm/"
 
 _EXAMPLES = {
     "apply": ["--kit my-kit", "--dry-run --python /opt/venv/bin/python"],
+    "revert": ["--site /usr/local/lib/python3.12/dist-packages"],
+    "pin": ["--kit my-kit", "--kit my-quilt-folder"],
     "status": ["--kit my-kit", "--url http://localhost:8000"],
     "add": ["fix.patch", "https://github.com/vllm-project/vllm/pull/44253 --name speculator"],
     "capture": ["log-steps -m 'Log each scheduling step'", "log-steps vllm/v1/core"],
