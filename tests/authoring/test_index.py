@@ -1,8 +1,9 @@
 """Wheels come through the real pip, from an index on loopback."""
 
-import importlib.util
 import shutil
 import zipfile
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.authoring.upgrades import NEW, build_wheel, fix, serving
 from vllm_graft.authoring import index
 
 needs_pip = pytest.mark.skipif(
-    not (importlib.util.find_spec("pip") or shutil.which("pip")), reason="needs pip"
+    not (PathFinder.find_spec("pip") or shutil.which("pip")), reason="needs pip"
 )
 
 
@@ -55,7 +56,7 @@ def test_an_unknown_release_shows_what_pip_said(graft, requests, tmp_path):
 
 def test_without_pip_a_wheel_still_works(graft, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(index.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(index, "PathFinder", SimpleNamespace(find_spec=lambda _: None))
     assert "needs pip" in graft("check", NEW).err
     assert (
         graft("check", build_wheel(tmp_path, f"{NEW}+vendor", {}), "--json").json["release"] == NEW

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from vllm_graft.errors import refusal
@@ -77,7 +77,8 @@ def _pip(arguments: list[str], purpose: str, *, show: bool) -> str:
 
 
 def _pip_command() -> list[str]:
-    if importlib.util.find_spec("pip"):
+    # Not importlib.util.find_spec: asked for pip, setuptools' hook breaks setuptools' own import.
+    if PathFinder.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
     if program := shutil.which("pip") or shutil.which("pip3"):
         return [program]
