@@ -36,7 +36,7 @@ _TEXT = {
     },
 }
 _UNUSED_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-_VOCABULARY = 248_320
+VOCABULARY = 248_320
 _SKEW = 0.5  # The spread, in log scale, of the router's row sizes.
 _GATES = ("mlp.gate", "mlp.shared_expert_gate")
 _KEPT_IN_BF16 = (*_GATES, *(f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")))
@@ -44,7 +44,7 @@ _FP8_STD = 100.0  # Of the stored values, when a block's largest is near 448.
 
 
 def write_config(
-    folder: Path, is_fp8: bool, layers: int = 40, vocabulary: int = _VOCABULARY, **text_fields: Any
+    folder: Path, is_fp8: bool, layers: int = 40, vocabulary: int = VOCABULARY, **text_fields: Any
 ) -> Path:
     kinds = ["full_attention" if i % 4 == 3 else "linear_attention" for i in range(layers)]
     sizes = {"num_hidden_layers": layers, "layer_types": kinds, "vocab_size": vocabulary}
@@ -65,17 +65,6 @@ def write_config(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-def write_tokenizer(folder: Path, vocabulary: int = _VOCABULARY) -> None:
-    """Token n is the word "wn", so any ids survive a trip through text."""
-    import tokenizers
-    import transformers
-
-    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0")
-    backend = tokenizers.Tokenizer(words)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
 
 
 def unquantized_modules(layers: int) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks import geometry
 from benchmarks.engine import prefill_options
 from scripts.harness.server import serve
+from scripts.harness.tiny_model import byte_tokenizer
 
 INPUT_TOKENS, OUTPUT_TOKENS = 256, 256
 _ROUNDS = 4  # Requests for each one in flight.
@@ -32,7 +33,7 @@ def measure_serving(is_fp8: bool, batches: list[int], drafts: int) -> dict[str, 
         )
     with tempfile.TemporaryDirectory() as scratch:
         model = geometry.write_config(Path(scratch), is_fp8)
-        geometry.write_tokenizer(model)
+        byte_tokenizer(geometry.VOCABULARY).save_pretrained(model)
         arguments = ["--language-model-only", *(f"--{name}={flags[name]}" for name in flags)]
         with serve(model, arguments, log=model / "server.log") as server:
             return {str(batch): bench_serve(server.url, model, batch) for batch in batches}

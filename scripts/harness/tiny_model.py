@@ -78,10 +78,10 @@ def reference_logprobs(folder: Path, token_ids: Sequence[int]) -> torch.Tensor:
         return model(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
+def byte_tokenizer(size: int = _VOCABULARY_SIZE) -> transformers.PreTrainedTokenizerFast:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     # Every id decodes to something: the rest are " 0", " 1" and so on. Ġ is the byte-level space.
-    rest = _VOCABULARY_SIZE - len(alphabet) - len(_SPECIAL_TOKENS)
+    rest = size - len(alphabet) - len(_SPECIAL_TOKENS)
     symbols = [*alphabet, *(f"Ġ{number}" for number in range(rest))]
     vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
