@@ -160,3 +160,17 @@ def test_standard_input_starts_a_kit_only_where_asked(bench, graft, tmp_path, mo
     assert not (tmp_path / "new").exists()
     assert graft("add", "-", "--name", "fix", "--kit", "new").code == 0
     assert (tmp_path / "new/patches/fix.patch").read_text().endswith(FIX)
+
+
+def test_a_diff_that_changes_nothing_is_stored_with_a_warning(graft, saved):
+    graft("add", saved(FIX))
+    run = graft("add", saved(FIX), "--name", "again")
+    assert run.out.endswith("Added fix.patch as again.patch\n")
+    assert "warning: patches/again.patch changes nothing" in run.err
+
+
+def test_adding_a_commented_out_diff_says_that_it_is_back(bench, graft, saved):
+    write_files(bench.kit, {"patches/fix.patch": FIX, "patches/series": "# fix.patch\n"})
+    run = graft("add", saved(FIX), "--replace")
+    assert "patches/fix.patch was commented out" in run.err
+    assert [diff.name for diff in read_kit(bench.kit).diffs] == ["patches/fix.patch"]

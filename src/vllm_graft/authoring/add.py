@@ -35,6 +35,7 @@ class Added:
     change: AppliedChange
     state: str
     excluded: list[str]
+    warnings: list[str]
 
 
 def add(
@@ -70,7 +71,12 @@ def add(
     plan = plan_kit(draft, read_pins(kit.root), stock, release)
     if state != "unchanged" and not dry_run:
         kit_files.commit_draft(draft, writes)
-    return Added(next(c for c in plan.changes if c.name == diff.name), state, excluded)
+    warnings = []
+    if diff.name in plan.redundant:
+        warnings.append(f"{diff.name} changes nothing: the release or the kit has all of it")
+    if diff.name in kit.disabled:
+        warnings.append(f"{diff.name} was commented out of its series, and is now listed last")
+    return Added(next(c for c in plan.changes if c.name == diff.name), state, excluded, warnings)
 
 
 def _stored(

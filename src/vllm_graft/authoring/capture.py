@@ -26,6 +26,8 @@ from vllm_graft.kit.header import override_header
 from vllm_graft.kit.lock import read_pins
 from vllm_graft.runtime.layout import RUNTIME_DIR, kept_path
 
+_AS_NEW_DIFF = "keep the edits in a diff of their own: `graft capture NEW-NAME`"
+
 
 @dataclass(frozen=True)
 class Captured:
@@ -184,7 +186,7 @@ def _refreshed(history: History, diff: Diff, sources: Files) -> bytes:
     """The diff with the edits in it, less what later diffs add to the same files."""
     if diff.reverse:
         fault = "its series applies it in reverse, so it cannot be refreshed"
-        raise refusal(fault, "capture the edits under a new name", change=diff.name)
+        raise refusal(fault, _AS_NEW_DIFF, change=diff.name)
     step = history.steps[diff.name]
     files = dict(step.changed)
     for path, file in sources.items():
@@ -205,7 +207,7 @@ def _refreshed(history: History, diff: Diff, sources: Files) -> bytes:
 
 def _later_diff(diff: Diff, path: str | None) -> GraftError:
     fault = "a later diff of the kit builds on the lines that were edited"
-    return refusal(fault, "capture the edits under a new name", change=diff.name, file=path)
+    return refusal(fault, _AS_NEW_DIFF, change=diff.name, file=path)
 
 
 def _verified(
@@ -215,9 +217,7 @@ def _verified(
     try:
         plan = plan_kit(kit, read_pins(kit.root), install, install.install.release)
     except GraftError as error:
-        hint = "correct the edit in the install" + ", or capture it under a new name" * bool(
-            refreshed
-        )
+        hint = "correct the edit in the install" + (f", or {_AS_NEW_DIFF}" if refreshed else "")
         raise GraftError(*(replace(problem, hint=hint) for problem in error.problems)) from None
     after = _tree_of(install, plan)
     for path in differing(after, before.changed | wanted):

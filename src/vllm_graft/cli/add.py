@@ -46,7 +46,10 @@ def add(args: Namespace, output: Output) -> int:
     output.row(added.state, GREEN, change.name, notes)
     done = "Would add" if args.dry_run else "Added"
     verb = "The kit already has" if added.state == "unchanged" else done
-    output.line(f"{verb} {incoming.origin.rpartition(', ')[0] or incoming.origin}", BOLD)
+    source = incoming.origin.rpartition(", ")[0] or incoming.origin
+    output.line(f"{verb} {source}" + (f" as {file_name}" if file_name else ""), BOLD)
+    for warning in added.warnings:
+        output.warn(warning)
     fields = {"kit": str(kit.root), "release": release, "dry_run": args.dry_run}
     fields |= {"origin": incoming.origin, "state": added.state, "excluded": added.excluded}
     output.data({"ok": True, **fields, "change": asdict(change)})

@@ -33,6 +33,8 @@ def check(args: Namespace, output: Output) -> int:
 
     counts = Counter(finding.verdict.value for finding in findings)
     totals = ", ".join(f"{number} {verdict}" for verdict, number in counts.items()) or "No changes"
+    if stops := sum(finding.action == "stop" for finding in findings):
+        totals += f" ({stops} for you to settle)"
     if args.markdown:
         output.line(render_report(findings, old.name if old else None, new.name, totals))
     else:
