@@ -1,6 +1,8 @@
 # Description: Turn expert parallelism on with VLLM_ENABLE_EXPERT_PARALLEL
 #  Containers are often configured by environment alone, and vLLM has only the flag. The variable
 #  sets the flag's default, so an explicit flag, keyword or --config value wins, false included.
+#  It also refuses a DeepEP back end that is not installed, or cannot run the expert-parallel size,
+#  before any worker starts. Stock asserts in the workers, for some sizes after the weights load.
 # Kind: feature
 # Upstream: not submitted
 # Proof: tests/proofs/test_expert_parallel_variable.py::test_variable_turns_expert_parallelism_on
@@ -95,4 +97,57 @@ def _add_expert_parallel_variable() -> None:
     setattr(FlexibleArgumentParser, loader, load_config_file)
 
 
+def _refuse_unusable_deepep() -> None:
+    import functools
+    import importlib.util
+
+    from vllm import envs
+    from vllm.engine.arg_utils import EngineArgs
+
+    # The sizes in DeepEP's table of configs, and what its Buffer asserts in either mode.
+    high_throughput_sizes = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
+    ranks_per_node = 8
+
+    def check(parallel) -> None:
+        if hasattr(parallel, "all2all_backend"):
+            backend, option = parallel.all2all_backend, "--all2all-backend"
+        else:
+            backend, option = envs.VLLM_ALL2ALL_BACKEND, "VLLM_ALL2ALL_BACKEND"
+        if not str(backend).startswith("deepep"):
+            return
+        # Not imported: that would load CUDA's libraries into the front end.
+        if importlib.util.find_spec("deep_ep") is None:
+            raise ValueError(
+                f"{option}={backend} needs DeepEP, and the deep_ep package is not installed. "
+                f"Use an image that has it, or leave {option} unset."
+            )
+        data, tensor = parallel.data_parallel_size, parallel.tensor_parallel_size
+        context = getattr(parallel, "prefill_context_parallel_size", 1)
+        if not parallel.enable_expert_parallel or data * context == 1:
+            return  # No token goes through DeepEP.
+        size = data * context * tensor
+        if backend == "deepep_high_throughput" and size not in high_throughput_sizes:
+            sizes = ", ".join(map(str, high_throughput_sizes))
+        elif backend == "deepep_low_latency" and size > ranks_per_node and size % ranks_per_node:
+            sizes = f"2 to {ranks_per_node}, or a multiple of {ranks_per_node}"
+        else:
+            return
+        layout = f"DP {data} x TP {tensor}" + (f" x PCP {context}" if context > 1 else "")
+        raise ValueError(
+            f"{option}={backend} cannot run {size} expert-parallel ranks ({layout}). "
+            f"DeepEP takes {sizes}. Change the layout, or leave {option} unset."
+        )
+
+    stock_create_engine_config = EngineArgs.create_engine_config
+
+    @functools.wraps(stock_create_engine_config)
+    def create_engine_config(self: EngineArgs, *args: object, **kwargs: object) -> object:
+        config = stock_create_engine_config(self, *args, **kwargs)
+        check(config.parallel_config)
+        return config
+
+    EngineArgs.create_engine_config = create_engine_config
+
+
 _add_expert_parallel_variable()
+_refuse_unusable_deepep()
