@@ -3,21 +3,40 @@ ARG VLLM_VERSION=0.35.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 
 FROM ${BASE_IMAGE} AS patched
+ARG VLLM_VERSION
+ARG TARGET=h100
+# The base's interpreter that runs vLLM.
+ARG PYTHON=python3
+
+# The kernels come first, so that a change to the kit does not recompile them.
 # Copied, not mounted: podman 4's layer cache does not notice a change in a mounted folder.
+COPY src/vllm_graft/kernels /opt/vllm-graft/src/vllm_graft/kernels
+COPY src/vllm_graft/stage/kernels.py src/vllm_graft/stage/targets.* /opt/vllm-graft/src/vllm_graft/stage/
+RUN PYTHONPATH="/opt/vllm-graft/src${PYTHONPATH:+:$PYTHONPATH}" "${PYTHON}" -B \
+    -m vllm_graft.stage.kernels --target "${TARGET}" --release "${VLLM_VERSION}"
+
 COPY pyproject.toml setup.py LICENSE graft.lock /opt/vllm-graft/
 COPY scripts/patch_ops.sh /opt/vllm-graft/scripts/
 COPY src /opt/vllm-graft/src
 COPY vendor_overrides /opt/vllm-graft/vendor_overrides
 COPY patches /opt/vllm-graft/patches
-ARG TARGET=h100
 # Optional packages that the base lacks, separated by commas.
 ARG ABSENT=""
-RUN /opt/vllm-graft/scripts/patch_ops.sh --target "${TARGET}" --absent "${ABSENT}"
+# Importing vLLM would leave caches that only root could use and, on some bases, 125 MB of bytecode.
+RUN scratch="$(mktemp -d)" \
+    && TMPDIR="${scratch}" XDG_CACHE_HOME="${scratch}" PYTHONDONTWRITEBYTECODE=1 \
+      /opt/vllm-graft/scripts/patch_ops.sh --python "${PYTHON}" --target "${TARGET}" \
+      --absent "${ABSENT}" --compiled /opt/vllm-graft/src/vllm_graft/kernels/lib \
+    && rm -rf "${scratch}"
+
+# Loading and compiling a large model takes many minutes. A success ends the start period early.
+ENV GRAFT_PYTHON="${PYTHON}"
+HEALTHCHECK --interval=30s --timeout=15s --start-period=30m --retries=3 \
+    CMD ["/bin/sh", "-c", "exec \"$GRAFT_PYTHON\" -m vllm_graft.stage.health"]
 
 # A Dockerfile cannot compute a label, so these are passed in, and checked against the install.
-ARG VLLM_VERSION
 ARG KIT_DIGEST=""
-RUN python3 -m vllm_graft.stage.labels check --release "${VLLM_VERSION}" --digest "${KIT_DIGEST}"
+RUN "${PYTHON}" -B -m vllm_graft.stage.labels check --release "${VLLM_VERSION}" --digest "${KIT_DIGEST}"
 
 ARG BASE_IMAGE
 ARG KIT_VERSION=""
@@ -46,12 +65,12 @@ COPY scripts/requirements/test.txt scripts/requirements/
 # The secret is for an index behind a private certificate authority.
 RUN --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
-    && python3 -m pip install --no-cache-dir --requirement scripts/requirements/test.txt
+    && "${GRAFT_PYTHON}" -m pip install --no-cache-dir --requirement scripts/requirements/test.txt
 COPY . .
 ENV GRAFT_ENVIRONMENT=installed HF_HUB_OFFLINE=1
 ENTRYPOINT []
 CMD ["make", "test"]
 
 
-# Last, so that it is the default. The entry point is the base's: `vllm serve`.
+# Last, so that it is the default. The entry point is the base's.
 FROM patched AS serve

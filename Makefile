@@ -1,12 +1,11 @@
 # docs/development.md describes the targets, their variables and the caches.
 
-TARGET ?= h100
 # `installed`, as in the test image, uses the python3 on PATH as it is and sets nothing up.
 GRAFT_ENVIRONMENT ?= cached
 
 # What the user types reaches commands through the environment, where neither make nor the shell
 # expands it.
-TEXT := MODEL PORT ARGS VLLM TARGET BASE_IMAGE IMAGE ENGINE ABSENT
+TEXT := MODEL PORT ARGS VLLM TARGET BASE_IMAGE IMAGE ENGINE ABSENT REGISTRY
 $(foreach name,$(TEXT),$(eval override GRAFT_$(name) := $$(value $(name))))
 export $(addprefix GRAFT_,$(TEXT))
 unexport $(TEXT)
@@ -23,7 +22,7 @@ $(error GRAFT_ENVIRONMENT must be `cached` or `installed`)
 endif
 WITH_ARGS := scripts/with_args.sh
 
-.PHONY: help run serve test test-all prove bench stage lint format image test-image
+.PHONY: help run serve test test-all prove bench stage lint lint-build format image test-image images bake push
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -53,8 +52,8 @@ bench: ## Run the benchmarks, on a Hopper GPU [ARGS=]
 	@exec $(WITH_ARGS) $(PYTHON) -m benchmarks
 
 stage: ## Run only the stage script, which compiles every kernel; needs no GPU [TARGET= ARGS=]
-	@$(WITH_ARGS) scripts/with_vllm.sh --no-stage scripts/patch_ops.sh --target "$$GRAFT_TARGET" \
-		--absent deep_ep
+	@$(WITH_ARGS) scripts/with_vllm.sh --no-stage scripts/patch_ops.sh \
+		--target "$${GRAFT_TARGET:-h100}" --absent deep_ep
 
 lint: ## Check style, shell scripts and types
 	@scripts/with_linters.sh ruff check
@@ -63,12 +62,26 @@ lint: ## Check style, shell scripts and types
 		.ci/run $(wildcard scripts/*.sh scripts/*/*.sh)
 	@scripts/with_linters.sh mypy
 
+lint-build: ## Check the Dockerfiles, the bake file and the GitHub workflows
+	@scripts/with_build_tools.sh hadolint Dockerfile examples/Dockerfile scripts/stand_in/Dockerfile
+	@scripts/with_build_tools.sh scripts/with_linters.sh actionlint
+	@scripts/with_build_tools.sh scripts/images.sh bake --progress=quiet --print >/dev/null
+
 format: ## Format the Python sources and sort their imports
 	@scripts/with_linters.sh ruff check --select I --fix
 	@scripts/with_linters.sh ruff format
 
-image: ## Build the image with docker or podman [TARGET= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
+image: ## Build the image with docker or podman [TARGET= VLLM= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
 	@$(WITH_ARGS) scripts/build_image.sh serve
 
 test-image: ## Build the image with the tests added; it runs `make test` [as for image]
 	@$(WITH_ARGS) scripts/build_image.sh test
+
+images: ## Build every target on every release, or those named [TARGET= VLLM= ENGINE= ARGS=]
+	@$(WITH_ARGS) scripts/images.sh build
+
+bake: ## The same with docker buildx bake [TARGET= VLLM= REGISTRY= ARGS=]
+	@$(WITH_ARGS) scripts/images.sh bake
+
+push: ## Publish the images that were built [REGISTRY= TARGET= VLLM= ENGINE= ARGS=]
+	@$(WITH_ARGS) scripts/images.sh push

@@ -5,28 +5,28 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 stage=${1:?usage: build_image.sh serve|test [BUILD OPTION...]}
-target=${GRAFT_TARGET:?}
+target=${GRAFT_TARGET:-h100}
+
+field() { from_source vllm_graft.stage.targets get "$1" "$target" "$release"; }
+
+python=$(field python)
+base=${GRAFT_BASE_IMAGE:-$(field base)}
+[[ -n $base ]] || die "targets.json has no base for $target on vLLM $release. Pass BASE_IMAGE."
+digest=$(from_source vllm_graft.stage.labels digest "$repo" "$release")
 use_engine
-need python3 python3
 
-from_source() { PYTHONPATH=$repo/src python3 -B "$@"; }
-
-from_source -m vllm_graft.stage.targets "$target" >/dev/null
-digest=$(from_source -m vllm_graft.stage.labels digest "$repo" "$release")
-version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$repo/pyproject.toml")
-revision=$(git -C "$repo" describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null || true)
-
-image=vllm-graft:$version-vllm$release-$target
+image=$(image_name "$target" "$release")
 [[ $stage == serve ]] || image=vllm-graft:test
 image=${GRAFT_IMAGE:-$image}
 
 "${build[@]}" --target "$stage" --tag "$image" \
-  ${GRAFT_BASE_IMAGE:+--build-arg "BASE_IMAGE=$GRAFT_BASE_IMAGE"} \
+  --build-arg "BASE_IMAGE=$base" \
+  --build-arg "PYTHON=$python" \
   --build-arg "VLLM_VERSION=$release" \
   --build-arg "TARGET=$target" \
   --build-arg "ABSENT=${GRAFT_ABSENT:-}" \
   --build-arg "KIT_DIGEST=$digest" \
-  --build-arg "KIT_VERSION=$version" \
-  --build-arg "REVISION=$revision" \
+  --build-arg "KIT_VERSION=$(kit_version)" \
+  --build-arg "REVISION=$(revision)" \
   "${@:2}" "$repo"
 say "built $image"

@@ -65,6 +65,19 @@ install_bootstrap() {
   "$1/bin/python" -m pip install --quiet --requirement "$requirements/bootstrap.txt"
 }
 
+# Runs a module of the package straight from this checkout.
+from_source() {
+  need python3 python3
+  PYTHONPATH=$repo/src python3 -B -m "$@"
+}
+
+kit_version() { sed -n 's/^version = "\(.*\)"$/\1/p' "$repo/pyproject.toml"; }
+
+revision() { git -C "$repo" describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null || true; }
+
+# image_name TARGET RELEASE
+image_name() { echo "vllm-graft:$(kit_version)-vllm$2-$1"; }
+
 # Sets `engine` to docker or podman, and the array `build` to its build command.
 use_engine() {
   engine=${GRAFT_ENGINE:-}

@@ -3,11 +3,12 @@
 set -euo pipefail
 
 usage="usage: patch_ops.sh [OPTION...]
-  --target NAME   the accelerator to compile kernels for: h100 (default), h200, or cpu for none
+  --target NAME   the accelerator, from src/vllm_graft/stage/targets.json (default: h100)
   --kit DIR       the kit to apply (default: this repository's)
   --python PATH   the interpreter that runs vLLM (default: the vllm command's, else python3)
   --site DIR      the folder that holds vllm/ (default: where that interpreter finds it)
-  --absent NAMES  optional packages that this vLLM lacks, separated by commas, such as deep_ep"
+  --absent NAMES  optional packages that this vLLM lacks, separated by commas, such as deep_ep
+  --compiled DIR  take the kernel library from here, if it was compiled from the same sources"
 
 refuse() {
   printf 'error: %s\n%s\n' "$1" "$usage" >&2
@@ -15,12 +16,12 @@ refuse() {
 }
 
 repo=$(cd "$(dirname "$0")/.." && pwd -P)
-target=h100 kit=$repo python='' site='' absent=''
+target=h100 kit=$repo python='' site='' absent='' compiled=''
 while (($#)); do
   case $1 in
     -h | --help) echo "$usage" && exit ;;
     --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
-    --target | --kit | --python | --site | --absent) (($# > 1)) || refuse "$1 needs a value" ;;
+    --target | --kit | --python | --site | --absent | --compiled) (($# > 1)) || refuse "$1 needs a value" ;;
     *) refuse "unknown option: $1" ;;
   esac
   [[ -n $2 || $1 == --absent ]] || refuse "$1 is empty"
@@ -29,6 +30,7 @@ while (($#)); do
     --kit) kit=$(realpath -m -- "$2") ;;
     --python) python=$2 ;;
     --site) site=$(realpath -m -- "$2") ;;
+    --compiled) compiled=$(realpath -m -- "$2") ;;
     --absent) absent+=,$2 ;;
   esac
   shift 2
@@ -54,7 +56,7 @@ cd "$repo/scripts"
 from_checkout() { PYTHONPATH=$repo/src${PYTHONPATH:+:$PYTHONPATH} "$python" -B "$@"; }
 
 find_vllm() {
-  arch=$(from_checkout -m vllm_graft.stage.targets "$target")
+  from_checkout -m vllm_graft.stage.targets get arch "$target" >/dev/null
   # A kit that does not fit stops the build here, before anything has changed.
   from_checkout -m vllm_graft apply --dry-run --kit "$kit" ${site:+--site "$site"} >/dev/null
   if [[ -n $site ]]; then
@@ -62,12 +64,9 @@ find_vllm() {
   else
     site=$(from_checkout -c 'import vllm_graft.install as i; print(i.find_install().site)')
   fi
+  release=$(from_checkout -c 'import pathlib, sys, vllm_graft.install as i
+print(i.install_at(pathlib.Path(sys.argv[1])).release)' "$site")
   echo "$site/vllm, run by $python"
-}
-
-compile_kernels() {
-  if [[ -z $arch ]]; then echo "the target $target has no kernels" && return; fi
-  "$python" -m vllm_graft.kernels.build --arch "$arch"
 }
 
 stage() {
@@ -82,6 +81,7 @@ trap '(($? == 0)) || echo "==> $current: FAILED" >&2' EXIT
 stage "find vLLM" find_vllm
 stage "install vllm-graft" from_checkout -m vllm_graft.stage.package "$repo" "$site"
 stage "apply the kit" "$python" -m vllm_graft apply --kit "$kit" --site "$site"
-stage "compile kernels" compile_kernels
+stage "compile kernels" "$python" -m vllm_graft.stage.kernels \
+  --target "$target" --release "$release" ${compiled:+--compiled "$compiled"}
 stage "check imports" "$python" -m vllm_graft.stage.imports \
   --kit "$kit" --site "$site" --target "$target" --absent "$absent"

@@ -1,5 +1,6 @@
 """scripts/patch_ops.sh, from the outside."""
 
+import importlib.util
 import os
 import re
 import sys
@@ -9,6 +10,7 @@ import pytest
 from tests.install.sites import copy_real_wheel, fingerprint, write_wheel
 from tests.kit.builders import unified, write_files
 from tests.stage.checkout import ROOT, run
+from vllm_graft.kernels.build import library_name
 
 SCRIPT = ROOT / "scripts/patch_ops.sh"
 STAGES = ["find vLLM", "install vllm-graft", "apply the kit", "compile kernels", "check imports"]
@@ -102,6 +104,35 @@ def test_a_compiler_error_fails_the_build(small_site, tmp_path):
     assert re.search("given .*sm_90a", result.stdout)
 
 
+def test_a_library_of_the_same_sources_is_not_compiled_again(small_site, tmp_path):
+    cuda = write_files(tmp_path / "cuda", {"bin/nvcc": "#!/bin/sh\nexit 1\n"})
+    (cuda / "bin/nvcc").chmod(0o755)
+    compiled = write_files(tmp_path / "compiled", {"libgraft-sm_90a-0123.so": "of other sources"})
+    options = ["--kit", kit_adding(tmp_path, ""), "--absent=deep_ep", "--compiled", compiled]
+    assert finished(stage(small_site, *options, target="h100", CUDA_HOME=str(cuda))) == STAGES[:3]
+
+    write_files(compiled, {library_name(): "of these"})
+    assert finished(stage(small_site, *options, target="h100", CUDA_HOME=str(cuda))) == STAGES
+    assert [path.read_text() for path in small_site.glob("vllm_graft/kernels/lib/*")] == [
+        "of these"
+    ]
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("deep_ep")), reason="needs DeepEP to be missing")
+def test_a_blackwell_build_needs_deepep_unless_it_is_declared_absent(small_site, tmp_path):
+    kit = kit_adding(tmp_path, "")
+    result = stage(small_site, "--kit", kit, target="b200")
+    assert result.returncode == 1
+    assert "the target b200 requires deep_ep, which is not installed" in result.stdout
+
+    result = stage(small_site, "--kit", kit, "--absent=deep_ep", target="b200")
+    assert (result.returncode, "deep_ep: NOT present" in result.stdout) == (0, True), result.stdout
+
+    write_files(small_site, {"deep_ep/__init__.py": "raise ImportError('needs a driver')"})
+    result = stage(small_site, "--kit", kit, target="b200")
+    assert (result.returncode, "deep_ep: present" in result.stdout) == (0, True), result.stdout
+
+
 @pytest.mark.parametrize("first_line", ["#!{python}", "#!/bin/sh"])
 def test_it_finds_the_vllm_of_the_vllm_command(first_line, tmp_path):
     environment = tmp_path / "serving"
@@ -124,7 +155,7 @@ def test_it_finds_the_vllm_of_the_vllm_command(first_line, tmp_path):
         (["--bogus"], "unknown option: --bogus"),
         (["--kit"], "--kit needs a value"),
         (["--site", ""], "--site is empty"),
-        (["--target", "tpu"], "unknown target 'tpu'; choose from h100, h200, cpu"),
+        (["--target", "tpu"], "unknown target 'tpu'; choose from h100, h200, a100"),
         (["--python", "/no/python"], "cannot run /no/python"),
         (["--site", "/no/site"], "no vllm package in /no/site"),
         (["--kit", "/no/kit"], "/no/kit"),

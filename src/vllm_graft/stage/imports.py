@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import importlib
+import importlib.util
 import sys
 import traceback
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from vllm_graft.install import install_at, status
 from vllm_graft.kit import read_kit
-from vllm_graft.stage.targets import TARGETS
+from vllm_graft.stage.targets import find_target
 
 # How an extension module fails without NVIDIA's driver: in the loader's words, and in vLLM's.
 _DRIVER = "libcuda.so.1"
@@ -48,12 +49,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kit", type=Path, required=True)
     parser.add_argument("--site", type=Path, required=True)
-    parser.add_argument("--target", choices=TARGETS, required=True)
+    parser.add_argument("--target", required=True)
     parser.add_argument("--absent", default="", help="more absent packages, separated by commas")
     options = parser.parse_args()
-    absent = {*TARGETS[options.target].absent, *options.absent.replace(",", " ").split()}
+    install = install_at(options.site)
+    target = find_target(options.target, install.release)
+    absent = {*target.absent, *options.absent.replace(",", " ").split()}
 
-    found = status(install_at(options.site), read_kit(options.kit), print)
+    # Looked for and not imported: DeepEP's extension needs the NVIDIA driver.
+    for package in target.requires:
+        if importlib.util.find_spec(package):
+            print(f"  {package}: present")
+        elif package in absent:
+            print(f"  {package}: NOT present, and declared absent")
+        else:
+            sys.exit(
+                f"error: the target {options.target} requires {package}, which is not installed\n"
+                f"hint: use a base that has it; or pass --absent {package}, or ABSENT={package} "
+                "to make"
+            )
+
+    found = status(install, read_kit(options.kit), print)
     if found.state != "applied":
         sys.exit(f"error: the install is {found.state}; `graft status` says more")
     for file in found.files:

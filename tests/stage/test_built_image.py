@@ -1,0 +1,127 @@
+"""Images built on the stand-in base, which scripts/stand_in/build.sh makes."""
+
+import json
+import os
+import re
+import shutil
+import time
+
+import pytest
+
+from scripts.harness.server import SMALL_SERVER
+from tests.kit.builders import unified, write_files
+from tests.stage.checkout import ROOT, copy_checkout, run
+from tests.stage.container import container, inspect, podman
+from vllm_graft.kernels.build import library_name
+from vllm_graft.kit import kit_digest
+from vllm_graft.stage.package import build_wheel
+
+pytestmark = pytest.mark.slow
+
+BASE = "localhost/vllm-stand-in"
+OPTIONS = ["--isolation=chroot", "--network=host", "--pull=never"]
+ON_THE_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+COMPLETE = """
+import json, urllib.request as u
+body = json.dumps({"prompt": [40, 47, 54], "max_tokens": 2, "temperature": 0}).encode()
+url = "http://127.0.0.1:8123/v1/completions"
+asked = u.Request(url, body, {"Content-Type": "application/json"})
+print(u.urlopen(asked).read().decode())
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def base():
+    if os.geteuid() or not all(map(shutil.which, ("podman", "buildah", "ip"))):
+        pytest.skip("needs root, podman, buildah and ip")
+    if run("podman", "image", "exists", BASE).returncode:
+        pytest.skip("needs the base that scripts/stand_in/build.sh makes")
+
+
+def make_image(checkout, tag):
+    settings = [f"BASE_IMAGE={BASE}", "ABSENT=deep_ep", "ENGINE=podman", f"IMAGE={tag}"]
+    return run("make", "image", *settings, f"ARGS={' '.join(OPTIONS)}", cwd=checkout)
+
+
+@pytest.fixture(scope="module")
+def image(base):
+    tag = "localhost/vllm-graft:under-test"
+    result = make_image(ROOT, tag)
+    assert result.returncode == 0, result.stdout
+    yield tag
+    podman("untag", tag, tag)  # Its layers stay, as the next build's cache.
+
+
+def test_labels_and_size(image):
+    found = inspect(image)
+    labels = found["Config"]["Labels"]
+    assert labels["vllm-graft.kit.digest"] == kit_digest(ROOT, "0.35.0")
+    assert (labels["vllm-graft.vllm.release"], labels["vllm-graft.target"]) == ("0.35.0", "h100")
+    revision = labels["org.opencontainers.image.revision"].removesuffix("-dirty")
+    assert revision == run("git", "rev-parse", "HEAD").stdout.strip()
+    assert found["Size"] - inspect(BASE)["Size"] < 100e6
+
+
+def test_a_change_to_the_diffs_reuses_the_kernels(image, tmp_path):
+    checkout = copy_checkout(tmp_path)
+    shutil.copytree(ROOT / "scripts", checkout / "scripts")
+    for name in ("Makefile", "Dockerfile", ".dockerignore", "LICENSE"):
+        shutil.copy(ROOT / name, checkout)
+    # One that does not fit ends the build early, after the step that matters.
+    write_files(checkout, {"patches/new.patch": unified("vllm/envs.py", "not there\n", "new\n")})
+    result = make_image(checkout, f"{image}-edited")
+    assert re.search(r"stage\.kernels .*\n--> Using cache", result.stdout), result.stdout
+    assert result.returncode != 0
+    assert "new.patch" in result.stdout
+
+
+@pytest.mark.vllm
+def test_it_serves_without_root_or_its_gpu_from_a_read_only_root(image, tmp_path):
+    from scripts.harness.tiny_model import SERVE_ARGUMENTS, build_tiny_model
+
+    model, log = build_tiny_model(tmp_path / "model"), tmp_path / "serve.log"
+    run("chmod", "-R", "a+rX", model)
+    arguments = ["/mnt", *SMALL_SERVER, *SERVE_ARGUMENTS, "--host=127.0.0.1", "--port", "8123"]
+    variables = ON_THE_CPU | {"HOME": "/tmp", "USER": "vllm"}
+    found = inspect(image)
+    _, *health_check = (found.get("Healthcheck") or found["Config"]["Healthcheck"])["Test"]
+
+    with container(image, arguments, model, variables, log) as (server, inside):
+        deadline, failed_checks = time.monotonic() + 1200, 0
+        time.sleep(5)
+        while (check := inside(*health_check)).returncode:
+            failed_checks += "8123/health" in check.stdout
+            assert server.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, check.stdout + log.read_text()
+            time.sleep(10)
+        assert failed_checks, "it was healthy before it had started"
+        assert "Read-only file system" in inside("touch", "/var/tmp/file").stdout
+        assert inside("id", "-u").stdout == "2000\n"
+        answer = json.loads(inside("python3", "-c", COMPLETE).stdout)
+        assert answer["usage"]["completion_tokens"] == 2
+        status = inside("graft", "status", "--url", "http://127.0.0.1:8123")
+        assert status.returncode == 0, status.stdout
+    assert "they need a Hopper GPU" in log.read_text()
+
+
+def test_the_example_dockerfile(tmp_path):
+    example = (ROOT / "examples/Dockerfile").read_text()
+    assert "\n".join(example.splitlines()[-3:]) in (ROOT / "docs/package.md").read_text()
+    build_wheel(ROOT, tmp_path)
+    checks = f"RUN graft status && find /usr/local/lib -name {library_name()} | grep .\n"
+    write_files(tmp_path, {"Dockerfile": example + checks})
+    options = [*OPTIONS, "--layers=false", f"--build-arg=BASE_IMAGE={BASE}"]
+    tag = "localhost/vllm-graft:example-under-test"
+    output = podman("build", *options, "--tag", tag, tmp_path)
+    podman("rmi", tag)
+    assert kit_digest(ROOT, "0.35.0") in output
