@@ -62,18 +62,34 @@ class Job:
             self.poll(30)
 
 
-class Node:
+class Install:
     """An install with a user's kit, whose one module holds `value`, or with no kit."""
 
     def __init__(self, root: Path, value: int | None) -> None:
-        self._root, self._jobs = root, 0
-        self.site, self.kit = copy_real_wheel(root / "site"), root / "kit"
+        if host.device() != "cpu" or not (
+            starts_only() or importlib.util.find_spec("vllm._C_AVX2")
+        ):
+            pytest.skip("runs several workers on vLLM's CPU extension")
+        self.root, self.site, self.kit = root, copy_real_wheel(root / "site"), root / "kit"
         self.digest = None
         if value is not None:
             diff = unified(MANAGED_FILE, None, f"VALUE = {value}\n")
             write_files(self.kit, {"patches/a.diff": diff})
             self.digest = self.apply()
-        variables = os.environ | {"PYTHONPATH": str(self.site), "HF_HUB_OFFLINE": "1"}
+
+    def apply(self) -> str:
+        install = engine.install_at(self.site)
+        return engine.apply(install, read_kit(self.kit), print, force=True).plan.digest
+
+
+class Node:
+    """Starts vLLM from an install."""
+
+    def __init__(self, install: Install, **environment: str) -> None:
+        self._root, self._jobs = install.root, 0
+        self.site, self.kit, self.digest = install.site, install.kit, install.digest
+        self.apply = install.apply
+        variables = os.environ | environment | {"PYTHONPATH": str(self.site), "HF_HUB_OFFLINE": "1"}
         if starts_only():
             variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "all|all"}
             del variables["CUDA_VISIBLE_DEVICES"]  # Its worker imports only without real Triton.
@@ -84,10 +100,6 @@ class Node:
             stdout=subprocess.PIPE,
             bufsize=0,
         )
-
-    def apply(self) -> str:
-        install = engine.install_at(self.site)
-        return engine.apply(install, read_kit(self.kit), print, force=True).plan.digest
 
     @contextlib.contextmanager
     def start(
@@ -127,9 +139,9 @@ class Node:
                 self.apply()
 
     @contextlib.contextmanager
-    def serve(self, *arguments: str, **environment: str) -> Iterator[Server]:
+    def serve(self, *arguments: str, **options) -> Iterator[Server]:
         port = free_port()
-        with self.start(*arguments, f"--port={port}", **environment) as job:
+        with self.start(*arguments, f"--port={port}", **options) as job:
             server = Server(f"http://127.0.0.1:{port}", job, job.log)
             server.wait_until_ready(TIMEOUT)
             yield server
@@ -140,6 +152,4 @@ class Node:
 
 
 def node(root: Path, value: int | None) -> contextlib.closing[Node]:
-    if host.device() != "cpu" or not (starts_only() or importlib.util.find_spec("vllm._C_AVX2")):
-        pytest.skip("runs several workers on vLLM's CPU extension")
-    return contextlib.closing(Node(root, value))
+    return contextlib.closing(Node(Install(root, value)))
