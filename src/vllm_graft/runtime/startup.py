@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import engines, front_end, server, workers
+from . import engines, front_end, ray_ranks, server, workers
 from .hooks import after_import, around, watch_imports
 from .identity import installed_kit
 from .kernels import kernel_mode
@@ -26,6 +26,7 @@ def start() -> None:
         "vllm.engine.arg_utils": _extend_arg_utils,
         "vllm.v1.engine.core_client": front_end.extend_core_client,
         "vllm.v1.engine.core": engines.extend_core,
+        "vllm.v1.executor.ray_executor_v2": ray_ranks.extend_executor,
         "vllm.v1.worker.worker_base": workers.extend_worker_base,
         "vllm.worker.worker_base": workers.extend_worker_base,
         "vllm.distributed.parallel_state": workers.extend_parallel_state,
