@@ -55,10 +55,10 @@ LABEL vllm-graft.kit.digest="${KIT_DIGEST}" \
       org.opencontainers.image.url="${SOURCE_URL}"
 
 
-# Adds make, pytest and the tests. Running it installs nothing and needs no network.
+# Adds make, git, quilt, pytest and the tests. Running it installs nothing and needs no network.
 FROM patched AS test
-RUN command -v make || { \
-      apt-get update && apt-get install --yes --no-install-recommends make \
+RUN { command -v make && command -v git && command -v quilt; } || { \
+      apt-get update && apt-get install --yes --no-install-recommends make git quilt \
       && rm -rf /var/lib/apt/lists/*; }
 WORKDIR /opt/vllm-graft
 COPY scripts/requirements/test.txt scripts/requirements/
