@@ -22,5 +22,7 @@ def test_each_change_has_a_full_header_and_a_proof_that_exists(change):
     assert header.description
     assert header.upstream
     assert header.kind in SECTIONS
-    path, *_, test = header.proof.partition("[")[0].split("::")
-    assert f"def {test}(" in (ROOT / path).read_text()
+    assert header.proofs
+    for proof in header.proofs:
+        path, *_, test = proof.partition("[")[0].split("::")
+        assert f"def {test}(" in (ROOT / path).read_text()

@@ -120,10 +120,19 @@ def test_both_forms_of_change_have_the_same_fields():
         "Releases: 1.0,\n# and since the refactor\n 1.1\nKind: fix\n",
         "# Kind: fix\n#\n#Releases: 1.0 1.1\n",
         "commit 1\n\n    Kind: fix\n    Releases: 1.0 1.1\n",
+        "Releases: 1.0\nKind: fix\nreleases: 1.1\nKind: feature\n",
     ],
 )
 def test_fields_are_read_however_they_were_typed(fields):
     assert diff_header((fields + DIFF).encode()) == Header(kind="fix", releases=("1.0", "1.1"))
+
+
+def test_a_repeated_proof_field_adds_to_the_first():
+    fields = "Proof: t.py::a\n t.py::b\nKind: fix\nproof: t.py::c\n t.py::d\n"
+    module = "".join(f"# {line}\n" for line in fields.splitlines())
+    expected = ("t.py::a", "t.py::b", "t.py::c", "t.py::d")
+    assert diff_header((fields + DIFF).encode()).proofs == expected
+    assert override_header(module.encode()).proofs == expected
 
 
 def test_a_mails_subject_is_its_description():

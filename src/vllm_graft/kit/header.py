@@ -14,6 +14,8 @@ _FIELD = re.compile(r"\s*([A-Za-z][\w-]*)\s*:(.*)")
 _FIRST_FILE = re.compile(r"(^|[\r\n])(diff --git |\+\+\+ )")
 _COMMENT_MARK = re.compile(r"^# ?")
 _MAIL_TAG = re.compile(r"^\[PATCH[^]]*\]\s*")
+# A repeat adds to these. Any other field keeps its first value.
+_LISTS = ("proof", "releases")
 
 
 def override_header(content: bytes) -> Header:
@@ -55,7 +57,7 @@ def _header(lines: Iterable[str]) -> Header:
 
 def _fields(lines: Iterable[str]) -> dict[str, str]:
     """Fields may be in comments. Among fields that are not, a comment is passed over."""
-    values: dict[str, list[str]] = {}
+    occurrences: dict[str, list[list[str]]] = {}
     current: list[str] | None = None
     in_comment, depth = False, 0
     for raw in lines:
@@ -65,10 +67,15 @@ def _fields(lines: Iterable[str]) -> dict[str, str]:
             current.append("" if line.strip() == "." else line)
         elif field := _FIELD.fullmatch(line):
             current, in_comment, depth = [field[2].strip()], bool(marks), indent
-            values.setdefault(field[1].lower(), current)
+            occurrences.setdefault(field[1].lower(), []).append(current)
         elif in_comment or not marks:
             current = None
     return {
-        name: "\n".join([first, textwrap.dedent("\n".join(rest))]).strip()
-        for name, (first, *rest) in values.items()
+        name: "\n".join(map(_unfolded, found if name in _LISTS else found[:1]))
+        for name, found in occurrences.items()
     }
+
+
+def _unfolded(lines: list[str]) -> str:
+    first, *rest = lines
+    return "\n".join([first, textwrap.dedent("\n".join(rest))]).strip()
