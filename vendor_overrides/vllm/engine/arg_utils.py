@@ -6,6 +6,8 @@
 # Kind: feature
 # Upstream: not submitted
 # Proof: tests/proofs/test_expert_parallel_variable.py::test_variable_turns_expert_parallelism_on
+# Proof: tests/proofs/test_deepep_refusal.py::test_a_missing_deepep_is_named_with_the_option
+# Proof: tests/proofs/test_deepep_refusal.py::test_a_size_that_deepep_cannot_run_is_refused
 from vllm._graft import run_stock
 
 run_stock(globals())
