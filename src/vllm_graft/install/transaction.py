@@ -190,8 +190,10 @@ def _read_journal(site: Path) -> list[_Entry]:
         journal = json.loads((site / JOURNAL_FILE).read_bytes())
         require_format(journal["format"], JOURNAL_FILE)
         entries = [_Entry(**step) for step in journal["steps"]]
-        if not [checked_path(entry.path) for entry in entries]:
+        if not entries:
             raise ValueError
+        for entry in entries:
+            checked_path(entry.path)
         return entries
     except (ValueError, LookupError, TypeError, RecursionError):
         hint = f"delete {site / TRANSACTION_DIR}, reinstall vLLM, then run `graft apply`"
