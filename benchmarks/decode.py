@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import start_engine
+from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, start_engine
 
 _WARM_UP, _WINDOW, _WINDOWS = 16, 64, 3  # In steps.
 _SLACK = 4  # A random draft is accepted now and then, which saves its request a step.
 _STEPS = _WARM_UP + _WINDOWS * _WINDOW + 1 + _SLACK
 _TRACED_STEPS = 24
-_BLOCK_BYTES, _BLOCK_TOKENS = 26 * 10**6, 1024  # A little more, and fewer, than vLLM's.
 
 
 def measure_decode(
@@ -30,7 +29,7 @@ def measure_decode(
 ) -> dict[str, Any]:
     chunk = max(context, 512)
     length = context + _STEPS + _head_start(max(batches), context, chunk) + drafts + 1
-    blocks = 3 * (1 + drafts) + math.ceil(length / _BLOCK_TOKENS)
+    blocks = 3 * (1 + drafts) + math.ceil(length / BLOCK_TOKENS)
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
             str(geometry.write_config(Path(folder), is_fp8)),
@@ -41,7 +40,7 @@ def measure_decode(
             max_num_seqs=max(batches),
             max_num_batched_tokens=chunk,
             enable_prefix_caching=False,
-            kv_cache_memory_bytes=(max(batches) * blocks + 8) * _BLOCK_BYTES,
+            kv_cache_memory_bytes=(max(batches) * blocks + 8) * BLOCK_BYTES,
             gpu_memory_utilization=0.01,  # Only vLLM's check for free memory uses it.
         )
         engine.collective_rpc("refill_weights", args=(skewed,))

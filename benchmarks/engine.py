@@ -12,6 +12,9 @@ from typing import Any
 
 from scripts.harness import host
 
+# A cache block of the 40-layer model: a little more, and fewer, than vLLM's.
+BLOCK_BYTES, BLOCK_TOKENS = 26 * 10**6, 1024
+
 
 def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **arguments: Any) -> Any:
     """Calls job(**arguments) there. The stock side imports vLLM from `stock_site`, if given."""
@@ -27,10 +30,21 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
         return json.loads(result.read_text())
 
 
-def prefill_options() -> dict[str, str]:
+def _model_options(drafts: int) -> dict[str, Any]:
     from vllm.utils.flashinfer import has_flashinfer
 
-    return {} if has_flashinfer() else {"gdn_prefill_backend": "triton"}
+    options: dict[str, Any] = {} if has_flashinfer() else {"gdn_prefill_backend": "triton"}
+    if drafts:
+        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}
+    return options
+
+
+def model_flags(drafts: int = 0) -> list[str]:
+    """For a command line: a prefill back end that this install has, and so many MTP drafts."""
+    return [
+        f"--{name.replace('_', '-')}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in _model_options(drafts).items()
+    ]
 
 
 def start_engine(
@@ -43,10 +57,9 @@ def start_engine(
     """An engine with CUDA graphs for these batches, and so many MTP drafts."""
     from vllm import LLM
 
-    options |= prefill_options()
+    options |= _model_options(drafts)
     if drafts:
-        mtp = {"method": "mtp", "num_speculative_tokens": drafts}
-        options["speculative_config"] = mtp | (draft_options or {})
+        options["speculative_config"] |= draft_options or {}
     return LLM(
         model,
         kernel_config={"enable_jit_warmup": False},  # Each job warms up what it measures.

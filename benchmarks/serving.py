@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import prefill_options
+from benchmarks.engine import model_flags
 from scripts.harness.server import serve
 from scripts.harness.tiny_model import byte_tokenizer
 
@@ -25,17 +25,12 @@ def measure_serving(is_fp8: bool, batches: list[int], drafts: int) -> dict[str, 
         "max-model-len": 2 * (INPUT_TOKENS + OUTPUT_TOKENS),
         "max-num-seqs": max(batches),
         "gpu-memory-utilization": 0.9 if is_fp8 else 0.96,
-        **{name.replace("_", "-"): value for name, value in prefill_options().items()},
     }
-    if drafts:
-        flags["speculative-config"] = json.dumps(
-            {"method": "mtp", "num_speculative_tokens": drafts}
-        )
     with tempfile.TemporaryDirectory() as scratch:
         model = geometry.write_config(Path(scratch), is_fp8)
         byte_tokenizer(geometry.VOCABULARY).save_pretrained(model)
         arguments = ["--language-model-only", *(f"--{name}={flags[name]}" for name in flags)]
-        with serve(model, arguments, log=model / "server.log") as server:
+        with serve(model, arguments + model_flags(drafts), log=model / "server.log") as server:
             return {str(batch): bench_serve(server.url, model, batch) for batch in batches}
 
 

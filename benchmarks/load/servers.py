@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engine import prefill_options
+from benchmarks.engine import BLOCK_BYTES, model_flags
 from benchmarks.load.driver import Gauges, resident_bytes
 from benchmarks.load.traffic import FEW, Load
 from scripts.harness.server import Server, serve
@@ -18,7 +18,6 @@ TINY_LOAD = Load(requests=100, concurrency=8, max_prompt=320, max_output=8, voca
 FULL_LOAD = Load(requests=2500, concurrency=32, max_prompt=4000, max_output=96, vocabulary=200_000)
 
 _DRAFTS = 3
-_FULL_BLOCK_BYTES = 26 * 10**6
 _COMMON = ("--language-model-only", "--skip-tokenizer-init", "--enable-prefix-caching")
 
 
@@ -66,18 +65,17 @@ def full_arguments() -> list[str]:
     settings = {
         "load-format": "dummy",
         "worker-extension-cls": "benchmarks.worker.Extension",
-        "speculative-config": json.dumps({"method": "mtp", "num_speculative_tokens": _DRAFTS}),
         "compilation-config": json.dumps({"cudagraph_capture_sizes": graphs}),
         "kernel-config": json.dumps({"enable_jit_warmup": False}),  # The first round warms up.
         "max-model-len": 8192,
         "max-num-batched-tokens": 4096,
         "max-num-seqs": 32,
         # A request holds 13 blocks or more, so about 20 fit.
-        "kv-cache-memory-bytes": 300 * _FULL_BLOCK_BYTES,
+        "kv-cache-memory-bytes": 300 * BLOCK_BYTES,
         "gpu-memory-utilization": 0.01,  # Only vLLM's check for free memory uses it.
-        **{name.replace("_", "-"): value for name, value in prefill_options().items()},
     }
-    return [*_COMMON, *(f"--{name}={value}" for name, value in settings.items())]
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    return [*_COMMON, *model_flags(_DRAFTS), *flags]
 
 
 def call_worker(server: Server, method: str) -> Any:

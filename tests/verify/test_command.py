@@ -47,7 +47,7 @@ def verify(model, *arguments, **environment):
 def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
     import vllm_graft
     from benchmarks.accuracy import write_checkpoint
-    from benchmarks.engine import prefill_options
+    from benchmarks.engine import model_flags
 
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     package = shutil.copytree(Path(vllm_graft.__file__).parent, tmp_path / "vllm_graft")
@@ -63,7 +63,7 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
         shutil.copy(library, next(package.glob("kernels/lib/*.so")))
     write_checkpoint(tmp_path / "model", is_fp8=True)
     small = ["--max-model-len=512", "--gpu-memory-utilization=0.2"]
-    small += [f"--{name.replace('_', '-')}={value}" for name, value in prefill_options().items()]
+    small += model_flags()
     flags = ["--skip-tokenizer-init", "--language-model-only", *small]
     status, report = verify(tmp_path / "model", "--batches=1,8", "--", *flags, PYTHONPATH=path)
     verdicts = [row["comparison"]["verdict"] for row in report["batches"]]
