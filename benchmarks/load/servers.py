@@ -19,6 +19,8 @@ FULL_LOAD = Load(requests=2500, concurrency=32, max_prompt=4000, max_output=96, 
 
 _DRAFTS = 3
 _COMMON = ("--language-model-only", "--skip-tokenizer-init", "--enable-prefix-caching")
+# Where a CPU has BF16, oneDNN and torch keep a kernel for each new shape, which looks like a leak.
+_NO_SHAPE_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
 
 
 @contextlib.contextmanager
@@ -39,7 +41,7 @@ def tiny_server(folder: Path, *more: str) -> Iterator[tuple[Server, Gauges]]:
         linear_num_key_heads=1,
         linear_num_value_heads=1,
     )
-    with _serve(model, [*arguments, *more], folder) as server:
+    with _serve(model, [*arguments, *more], folder, **_NO_SHAPE_CACHES) as server:
         yield server, {"host": functools.partial(resident_bytes, server.process.pid)}
 
 
