@@ -82,6 +82,7 @@ struct alignas(128) Line {
 struct Block {
   Barrier barrier;
   std::vector<Line> shared;
+  Barrier warpgroups[8];
 };
 
 struct Fiber {
@@ -275,19 +276,28 @@ inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
          uint32_t{round_to_bf16(bf16_half(a, 1) * bf16_half(b, 1))} << 16;
 }
 
+namespace emulator {
+
 // Lane 4 * g + t holds depths 2t, 2t + 1, 2t + 8 and 2t + 9 of a's rows g and g + 8 and of b's
 // column g, and gets columns 2t and 2t + 1 of those rows.
-inline void mma_bf16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
-  const emulator::Offer* offers = emulator::exchange({a.x, a.y, a.z, a.w, b0, b1});
+template <class Half>
+void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1, Half half) {
+  const Offer* offers = exchange({a.x, a.y, a.z, a.w, b0, b1});
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) {
     const int column = lane % 4 * 2 + i % 2;
     for (int k = 0; k < 16; ++k) {
       const int holder = k % 8 / 2;
-      sum[i] += bf16_half(offers[lane / 4 * 4 + holder].words[i / 2 + k / 8 * 2], k % 2) *
-                bf16_half(offers[column * 4 + holder].words[4 + k / 8], k % 2);
+      sum[i] += half(offers[lane / 4 * 4 + holder].words[i / 2 + k / 8 * 2], k % 2) *
+                half(offers[column * 4 + holder].words[4 + k / 8], k % 2);
     }
   }
+}
+
+}  // namespace emulator
+
+inline void mma_bf16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  emulator::mma(sum, a, b0, b1, [](uint32_t pair, int half) { return bf16_half(pair, half); });
 }
 
 }  // namespace graft
