@@ -1,6 +1,7 @@
 """Moves a loaded model's layers to our kernels, and says what stays with stock code, and why."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,12 +19,16 @@ _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
 def extend(stock: dict[str, Any]) -> None:
+    after_loading(stock, bind_model)
+
+
+def after_loading(stock: dict[str, Any], bind: Callable[[torch.nn.Module, Any], None]) -> None:
     process_weights = stock["process_weights_after_loading"]
 
     @functools.wraps(process_weights)
     def process_weights_and_bind(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         process_weights(model, *args, **kwargs)
-        bind_model(model, get_current_vllm_config_or_none())
+        bind(model, get_current_vllm_config_or_none())
 
     stock["process_weights_after_loading"] = process_weights_and_bind
 
@@ -35,7 +40,11 @@ def bind_model(model: torch.nn.Module, config: Any) -> None:
     except Unsupported as reason:
         report_stock("all kernels", str(reason))
         return
-    for adapter in _ADAPTERS:
+    bind_layers(model, config, _ADAPTERS)
+
+
+def bind_layers(model: torch.nn.Module, config: Any, adapters: Iterable[Any]) -> None:
+    for adapter in adapters:
         bound = 0
         for name, layer in model.named_modules():
             if adapter.covers(name, layer):
@@ -57,11 +66,16 @@ def check_machine() -> None:
 
 
 def check_config(config: Any) -> None:
+    check_model(config)
+    require(config.compilation_config.mode == CompilationMode.NONE, "torch.compile is on")
+
+
+def check_model(config: Any) -> None:
+    """What holds on every release."""
     require(config is not None, "the model was loaded outside a vLLM worker")
     model_type = config.model_config.hf_text_config.model_type
     require(model_type in _MODEL_TYPES, f"they are for Qwen3.5 and Qwen3.6, not {model_type}")
     require(config.model_config.dtype == torch.bfloat16, "the activations are not BF16")
-    require(config.compilation_config.mode == CompilationMode.NONE, "torch.compile is on")
     require(config.lora_config is None, "LoRA is on")
     require(not envs.VLLM_BATCH_INVARIANT, "batch-invariant mode is on")
     require(not config.parallel_config.use_ubatching, "micro-batching is on")

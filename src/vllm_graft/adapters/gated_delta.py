@@ -34,10 +34,17 @@ def covers(name: str, layer: Any) -> bool:
 
 
 def bind(layer: Any, config: Any) -> None:
-    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-
     require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
     require(not layer.use_replayssm, "ReplaySSM is on")
+    require(layer.beta_scale == 1, "the gating is not Qwen3.5's")
+    check_layer(layer, config)
+    layer.graft_kernel = decode
+
+
+def check_layer(layer: Any, config: Any) -> None:
+    """What holds on every release."""
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
     require(
         config.compilation_config.cudagraph_mode != CUDAGraphMode.PIECEWISE,
         "decode runs in piecewise CUDA graphs",
@@ -47,10 +54,7 @@ def bind(layer: Any, config: Any) -> None:
         not layer.gqa_interleaved_layout and not layer.disable_tp_for_ba_proj,
         "the projections are interleaved or replicated",
     )
-    require(
-        layer.beta_scale == 1 and layer.activation == layer.norm.activation == "silu",
-        "the gating is not Qwen3.5's",
-    )
+    require(layer.activation == layer.norm.activation == "silu", "the gating is not Qwen3.5's")
     require(
         layer.num_spec < MAX_TOKENS_PER_REQUEST,
         f"there are over {MAX_TOKENS_PER_REQUEST - 1} draft tokens",
@@ -62,7 +66,6 @@ def bind(layer: Any, config: Any) -> None:
     require(not is_conv_state_dim_first(), "the conv state is stored by channel")
     require(not linear_adapter.matrix_of(layer.in_proj_ba).is_fp8, "b and a are quantised")
     weights_of(layer)
-    layer.graft_kernel = _forward
 
 
 def weights_of(layer: Any) -> GatedDeltaWeights:
@@ -75,9 +78,8 @@ def weights_of(layer: Any) -> GatedDeltaWeights:
     )
 
 
-def _forward(
-    layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None
-) -> torch.Tensor | None:
+def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> torch.Tensor | None:
+    """The whole layer on every release, or None unless the batch only decodes."""
     requests = _decode_requests(layer)
     if requests is None:
         return None

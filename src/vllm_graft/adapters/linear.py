@@ -46,6 +46,10 @@ def bind(layer: Any, config: Any) -> None:
         chosen.linear_backend == "auto" and not chosen.linear_backend_per_quant,
         "a linear back end was chosen",
     )
+    offer_product(layer)
+
+
+def offer_product(layer: Any) -> None:
     matrix_of(layer)
     # The quantisation method does the product; the layer keeps the tensor-parallel reduction.
     offer_calls(type(layer.quant_method), "apply")

@@ -27,6 +27,17 @@ def covers(name: str, layer: Any) -> bool:
 
 
 def bind(runner: Any, config: Any) -> None:
+    check_runner(runner, config)
+    require(
+        not config.aux_output_config.enable_return_routed_experts, "routed experts are returned"
+    )
+    require(type(runner.routed_experts).__name__ == "RoutedExperts", "experts are substituted")
+    weights_of(runner)
+    runner.graft_kernel = _forward
+
+
+def check_runner(runner: Any, config: Any) -> None:
+    """What holds on every release."""
     parallel = runner.moe_config.moe_parallel_config
     require(config.kernel_config.moe_backend == "auto", "a MoE back end was chosen")
     require(not parallel.enable_eplb, "expert load balancing is on")
@@ -36,9 +47,6 @@ def bind(runner: Any, config: Any) -> None:
         and not runner._fused_output_is_reduced,
         "tokens are exchanged between ranks",
     )
-    require(
-        not config.aux_output_config.enable_return_routed_experts, "routed experts are returned"
-    )
     router = runner.router
     require(
         type(router).__name__ == "FusedTopKRouter"
@@ -46,16 +54,16 @@ def bind(runner: Any, config: Any) -> None:
         and router.renormalize,
         "routing is not a renormalised softmax top-k",
     )
-    require(type(runner.routed_experts).__name__ == "RoutedExperts", "experts are substituted")
     require(runner.shared_experts is not None, "the block has no shared expert of its own")
-    weights_of(runner)
-    runner.graft_kernel = _forward
 
 
 def weights_of(runner: Any) -> MoeWeights:
+    return block_weights(runner, runner.routed_experts)
+
+
+def block_weights(runner: Any, experts: Any) -> MoeWeights:
     """The block's weights, looked up at each use because vLLM may reload them."""
-    experts, shared = runner.routed_experts, runner.shared_experts._layer
-    method = experts.quant_method
+    method, shared = experts.quant_method, runner.shared_experts._layer
     if type(method).__name__ == "UnquantizedFusedMoEMethod":
         backend, scales = method.unquantized_backend.name, (None, None)
     else:
