@@ -10,24 +10,57 @@ from benchmarks import report
 from benchmarks.chart import step_chart
 from scripts.harness import host
 
+_SWEEP = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 256)
+_LARGEST = {"fp8": (256, 128), "bf16": (64, 16)}  # That fit in 80 GB: short context, and long.
+_SHORT, _LONG = 16, 8192
+_TOLERANCE = 1.02
+
 
 def decode(options: argparse.Namespace) -> dict[str, Any]:
+    run = {name: getattr(options, name) for name in ("context", "routing", "batches")}
+    return _compare_steps(options, [run], options.prefills)
+
+
+def sweep(options: argparse.Namespace) -> dict[str, Any]:
+    most, most_long = _LARGEST[options.weights]
+    runs = [
+        {"context": context, "routing": routing, "batches": [n for n in batches if n <= limit]}
+        for context, routing, batches, limit in (
+            (_SHORT, "skewed", (1, 8, 32, 128), most),
+            (_LONG, "uniform", [2**power for power in range(8)], most_long),
+            (_SHORT, "uniform", _SWEEP, most),
+        )
+    ]
+    result = _compare_steps(options, runs, options.prefills or [_LONG])
+    slower = report.slower_steps(result["stock"]["runs"], result["ours"]["runs"], _TOLERANCE)
+    print(f"Over {_TOLERANCE - 1:.0%} slower than stock: {'; '.join(slower) or 'nothing'}")
+    return result
+
+
+def _compare_steps(
+    options: argparse.Namespace, runs: list[dict[str, Any]], prefills: list[int]
+) -> dict[str, Any]:
     from benchmarks.decode import measure_decode
     from benchmarks.engine import run_job
 
-    job = {name: getattr(options, name) for name in ("batches", "drafts", "context")}
-    job |= {"is_fp8": options.weights == "fp8", "skewed": options.routing == "skewed"}
-    stock = run_job(measure_decode, "stock", options.stock_site, **job)
-    ours = run_job(measure_decode, "ours", None, trace=True, kernels=options.kernels, **job)
-    print(report.step_table(stock["step_ms"], ours["step_ms"]))
+    traces = options.traces or runs[-1]["batches"][:1]
+    job = {"is_fp8": options.weights == "fp8", "runs": runs, "drafts": options.drafts}
+    job |= {"prefills": prefills}
+    stock = run_job(measure_decode, "stock", options.stock_site, traces=options.traces, **job)
+    ours = run_job(measure_decode, "ours", None, traces=traces, kernels=options.kernels, **job)
+    print(report.run_tables(stock["runs"], ours["runs"]))
     print(f"GPU memory: stock {stock['memory_mib']:.0f} MiB, ours {ours['memory_mib']:.0f} MiB\n")
-    print(report.trace_table(ours["trace"]))
+    for side, result in (("Stock", stock), ("Ours", ours)):
+        result["step_ms"] = result["runs"][-1]["step_ms"]
+        for batch, trace in result["traces"].items():
+            print(f"{side}, a step at batch {batch}\n{report.trace_table(trace)}")
     if options.kernels:
         print(report.kernel_table(ours["kernels"]))
     if options.chart:
         title = f"One decode step: Qwen3.6-35B-A3B's shape, {options.weights.upper()}, {_card()}"
-        options.chart.write_text(step_chart(title, stock["step_ms"], ours["step_ms"]))
-    return {"stock": stock, "ours": ours}
+        shown = {n: time for n, time in ours["step_ms"].items() if int(n) in options.batches}
+        options.chart.write_text(step_chart(title, stock["step_ms"], shown))
+    return {"stock": stock, "ours": ours | {"trace": ours["traces"][str(traces[0])]}}
 
 
 def serve(options: argparse.Namespace) -> dict[str, Any]:
@@ -74,7 +107,7 @@ def tune(options: argparse.Namespace) -> dict[str, Any]:
     return {"settings": json.loads(path.read_text())}
 
 
-_COMMANDS = {command.__name__: command for command in (decode, serve, accuracy, monomoe, tune)}
+_COMMANDS = {job.__name__: job for job in (decode, sweep, serve, accuracy, monomoe, tune)}
 
 
 def _card() -> str:
@@ -91,7 +124,8 @@ def _parse() -> argparse.Namespace:
         nargs="?",
         choices=_COMMANDS,
         default="decode",
-        help="decode (default): a step of all 40 layers; serve: `vllm bench serve` on them; "
+        help="decode (default): a step of all 40 layers; sweep: the same for batches up to 256, "
+        "an 8k context and skewed routing; serve: `vllm bench serve` on them; "
         "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
         "tune: rewrite this card's launch settings",
     )
@@ -100,8 +134,10 @@ def _parse() -> argparse.Namespace:
     add("--drafts", type=int, default=0, metavar="N", help="MTP draft tokens")
     add("--context", type=int, default=16, metavar="N", help="with decode: tokens in each prompt")
     add("--routing", choices=["uniform", "skewed"], default="uniform", help="with decode")
-    add("--chart", type=Path, metavar="FILE", help="with decode: also draw the steps, as SVG")
-    add("--kernels", action="store_true", help="with decode: also time each kernel")
+    add("--prefills", type=int, nargs="+", default=[], metavar="N", help="also time such prompts")
+    add("--traces", type=int, nargs="+", default=[], metavar="N", help="profile these batches")
+    add("--chart", type=Path, metavar="FILE", help="also draw the steps, as SVG")
+    add("--kernels", action="store_true", help="also time each kernel")
     add(
         "--stock-site",
         type=Path,
@@ -110,10 +146,12 @@ def _parse() -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     options = parser.parse_args()
-    if min(*options.batches, options.context) < 1 or options.drafts < 0:
-        parser.error("batches and context must be positive, and drafts must not be negative")
-    if options.kernels and (options.drafts or max(options.batches) > 128):
-        parser.error("--kernels takes no drafts, and batches up to 128")
+    if min(*options.batches, *options.prefills, options.context) < 1 or options.drafts < 0:
+        parser.error("batches and lengths must be positive, and drafts must not be negative")
+    if options.kernels and options.drafts:
+        parser.error("--kernels takes no drafts")
+    if not set(options.traces) <= set(_SWEEP if options.command == "sweep" else options.batches):
+        parser.error("--traces names a batch that is not measured")
     if options.stock_site and not (options.stock_site / "vllm").is_dir():
         parser.error(f"there is no vllm/ in {options.stock_site}")
     return options

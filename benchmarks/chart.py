@@ -6,7 +6,7 @@ _TEXT = "#768390"  # Readable on a light page and on a dark one.
 
 
 def step_chart(title: str, stock: dict[str, float], ours: dict[str, float]) -> str:
-    scale = _LONGEST_BAR / max(*stock.values(), *ours.values())
+    scale = _LONGEST_BAR / max(max(stock[batch], ours[batch]) for batch in ours)
     shapes = [f'<text x="0" y="16" font-weight="bold">{title}</text>']
     for row, batch in enumerate(ours):
         top = _TOP + row * _ROW

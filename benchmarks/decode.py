@@ -1,4 +1,4 @@
-"""The time of a decode step of the whole 40-layer model, with random weights."""
+"""The time of a decode step, and of a prefill, of the whole 40-layer model with random weights."""
 
 import itertools
 import math
@@ -6,92 +6,153 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
 from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, start_engine
 
-_WARM_UP, _WINDOW, _WINDOWS = 16, 64, 3  # In steps.
-_SLACK = 4  # A random draft is accepted now and then, which saves its request a step.
-_STEPS = _WARM_UP + _WINDOWS * _WINDOW + 1 + _SLACK
-_TRACED_STEPS = 24
+_WARM_UP, _WINDOW, _WINDOWS = 12, 32, 3  # In steps.
+_STEPS = _WARM_UP + _WINDOWS * _WINDOW + 1
+_STEPS_HELD = _STEPS + 16  # The engine runs ahead of its client, and a few random drafts hit.
+_TRACED_STEPS = 12
+_PREFILLS = 5
+_MOST_KERNEL_TOKENS = 128
+# From this context up, all batches share one prefill: the largest runs first, and then shrinks.
+_LONG_CONTEXT = 2048
+_LAST = "0"  # The request that is added last, and stays longest.
 
 
 def measure_decode(
     is_fp8: bool,
-    batches: list[int],
+    runs: list[dict[str, Any]],
     drafts: int = 0,
-    context: int = 16,
-    skewed: bool = False,
-    trace: bool = False,
+    prefills: Sequence[int] = (),
+    traces: Sequence[int] = (),
     kernels: bool = False,
 ) -> dict[str, Any]:
-    chunk = max(context, 512)
-    length = context + _STEPS + _head_start(max(batches), context, chunk) + drafts + 1
-    blocks = 3 * (1 + drafts) + math.ceil(length / BLOCK_TOKENS)
+    """Each run names its `context`, `routing` and `batches`. `traces` are batches of the last."""
+    batches = sorted({batch for run in runs for batch in run["batches"]})
+    timed = [batch for batch in batches if batch <= _MOST_KERNEL_TOKENS]
+    chunk = max(512, *prefills, *(run["context"] for run in runs))
+    sizes = [size for run in runs for size in _sizes(run, chunk)]
+    # Each of three groups of gated-delta layers has a block for a state. Attention has the rest.
+    blocks = max(n * (3 * (1 + drafts) + math.ceil(length / BLOCK_TOKENS)) for n, length in sizes)
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
             str(geometry.write_config(Path(folder), is_fp8)),
             batches,
             drafts,
             load_format="dummy",
-            max_model_len=max(length, 512),
+            max_model_len=max(chunk + 1, *(length for _, length in sizes)),
             max_num_seqs=max(batches),
             max_num_batched_tokens=chunk,
             enable_prefix_caching=False,
-            kv_cache_memory_bytes=(max(batches) * blocks + 8) * BLOCK_BYTES,
+            kv_cache_memory_bytes=(blocks + 8 + chunk // BLOCK_TOKENS) * BLOCK_BYTES,
             gpu_memory_utilization=0.01,  # Only vLLM's check for free memory uses it.
         )
-        engine.collective_rpc("refill_weights", args=(skewed,))
-        times = {batch: _step_ms(engine, batch, context, chunk) for batch in batches}
-        result = {"step_ms": times, "memory_mib": engine.collective_rpc("memory_in_use")[0] / 2**20}
-        if trace:
-            engine.collective_rpc("start_kernel_trace")
-            _step_times(engine, batches[0], context, chunk, _TRACED_STEPS)
-            (result["trace"],) = engine.collective_rpc("finish_kernel_trace", args=(_TRACED_STEPS,))
-        if kernels:
-            (result["kernels"],) = engine.collective_rpc("compare_kernels", args=(batches, True))
-        return result
+        return _measure(engine, runs, prefills, traces, timed if kernels else [])
 
 
-def _step_ms(engine: Any, batch: int, context: int, chunk: int) -> float:
-    marks = _step_times(engine, batch, context, chunk, _STEPS)[_WARM_UP::_WINDOW]
+def _measure(
+    engine: Any,
+    runs: list[dict[str, Any]],
+    prefills: Sequence[int],
+    traces: Sequence[int],
+    kernel_batches: list[int],
+) -> dict[str, Any]:
+    measured = []
+    for routing, alike in itertools.groupby(runs, lambda run: run["routing"]):
+        engine.collective_rpc("refill_weights", args=(routing == "skewed",))
+        prefill_ms = {tokens: _prefill_ms(engine, tokens) for tokens in prefills}
+        for run in alike:
+            times = {batch: _step_ms(engine) for batch in _plateaus(engine, run, run["batches"])}
+            measured.append(
+                run | {"step_ms": dict(sorted(times.items())), "prefill_ms": prefill_ms}
+            )
+    result = {"runs": measured, "memory_mib": engine.collective_rpc("memory_in_use")[0] / 2**20}
+    # Last, because the profiler slows every later launch.
+    result["traces"] = {batch: _trace(engine) for batch in _plateaus(engine, runs[-1], traces)}
+    if kernel_batches:
+        (result["kernels"],) = engine.collective_rpc("compare_kernels", args=(kernel_batches, True))
+    return result
+
+
+def _groups(run: dict[str, Any], batches: Sequence[int]) -> list[list[int]]:
+    """The batches that share their requests, largest first."""
+    if batches and run["context"] >= _LONG_CONTEXT:
+        return [sorted(batches, reverse=True)]
+    return [[batch] for batch in batches]
+
+
+def _sizes(run: dict[str, Any], chunk: int) -> Iterator[tuple[int, int]]:
+    """Each batch, and the length that its requests reach at most."""
+    for group in _groups(run, run["batches"]):
+        head_start = 2 * math.ceil(group[0] * run["context"] / chunk)  # While prompts are read.
+        for plateaus, batch in enumerate(group, 1):
+            yield batch, run["context"] + head_start + plateaus * _STEPS_HELD
+
+
+def _prompt(draw: random.Random, tokens: int) -> dict[str, list[int]]:
+    return {"prompt_token_ids": draw.choices(range(200_000), k=tokens)}
+
+
+def _plateaus(engine: Any, run: dict[str, Any], batches: Sequence[int]) -> Iterator[int]:
+    """Yields each batch while the engine holds so many requests."""
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    client = engine.llm_engine
+    for group in _groups(run, batches):
+        draw = random.Random(group[0])
+        client.sleep(level=0)  # Holds the scheduler, so that every run forms the same batches.
+        for name in map(str, reversed(range(group[0]))):
+            kind = RequestOutputKind.DELTA if name == _LAST else RequestOutputKind.FINAL_ONLY
+            greedy = SamplingParams(
+                temperature=0, max_tokens=None, ignore_eos=True, detokenize=False, output_kind=kind
+            )
+            client.add_request(name, _prompt(draw, run["context"]), greedy)
+        client.wake_up(["scheduling"])
+        for batch, staying in itertools.pairwise([*group, 0]):
+            yield batch
+            client.abort_request([str(name) for name in range(staying, batch)])
+
+
+def _step_times(engine: Any, steps: int) -> list[float]:
+    """When each of the last request's next tokens reached the client."""
+    times, generated = [], []
+    while len(times) < steps:
+        outputs, now = engine.llm_engine.step(), time.perf_counter()
+        for output in outputs:
+            if output.finished:
+                raise RuntimeError("a request ended early, so the batch was not full throughout")
+            generated += output.outputs[0].token_ids
+            times.append(now)
+    if len(set(generated)) < len(generated) / 2:
+        raise RuntimeError("the output repeats itself, so routing is not varied and times mislead")
+    return times
+
+
+def _step_ms(engine: Any) -> float:
+    marks = _step_times(engine, _STEPS)[_WARM_UP::_WINDOW]
     return 1000 * statistics.median(b - a for a, b in itertools.pairwise(marks)) / _WINDOW
 
 
-def _head_start(batch: int, context: int, chunk: int) -> int:
-    """At most so many steps pass between the first request's prompt and the last one's."""
-    return 2 * math.ceil(batch * context / chunk)
+def _trace(engine: Any) -> Any:
+    _step_times(engine, _WARM_UP)
+    engine.collective_rpc("start_kernel_trace")
+    _step_times(engine, _TRACED_STEPS)
+    return engine.collective_rpc("finish_kernel_trace", args=(_TRACED_STEPS,))[0]
 
 
-def _step_times(engine: Any, batch: int, context: int, chunk: int, steps: int) -> list[float]:
-    """When each of the last request's tokens reached the client. The others outlast it."""
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
+def _prefill_ms(engine: Any, tokens: int) -> float:
+    """From the request to its first token. The first of them may compile, and is left out."""
+    from vllm.sampling_params import SamplingParams
 
-    draw, client = random.Random(batch), engine.llm_engine
-    client.sleep(level=0)  # Holds the scheduler, so that every run forms the same batches.
-    for left in reversed(range(batch)):
-        greedy = SamplingParams(
-            temperature=0,
-            max_tokens=steps + (_head_start(batch, context, chunk) if left else 0),
-            ignore_eos=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY if left else RequestOutputKind.DELTA,
-        )
-        prompt = {"prompt_token_ids": draw.choices(range(200_000), k=context)}
-        client.add_request(str(left), prompt, greedy)
-    client.wake_up(["scheduling"])
-
-    times, generated = [], []
-    while client.has_unfinished_requests():
-        outputs, now = client.step(), time.perf_counter()
-        for output in outputs:
-            generated += output.outputs[0].token_ids
-            if output.request_id == "0":
-                times.append(now)
-            elif len(times) < steps - _SLACK:
-                raise RuntimeError("a request ended early, so the batch was not full throughout")
-    if len(set(generated)) < min(len(generated), 20_000) / 2:
-        raise RuntimeError("the output repeats itself, so routing is not varied and times mislead")
-    return times
+    draw, seconds = random.Random(tokens), []
+    one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+    for prompt in [_prompt(draw, tokens) for _ in range(1 + _PREFILLS)]:
+        start = time.perf_counter()
+        engine.generate(prompt, one_token, use_tqdm=False)
+        seconds.append(time.perf_counter() - start)
+    return 1000 * statistics.median(seconds[1:])

@@ -14,11 +14,37 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {line} |\n" for line in lines)
 
 
-def step_table(stock: dict[str, float], ours: dict[str, float]) -> str:
+def _ratio_table(size: str, stock: dict[str, float], ours: dict[str, float]) -> str:
     return table(
-        ["Batch", "Stock, ms", "Ours, ms", "Ratio"],
-        ([n, f"{stock[n]:.2f}", f"{ours[n]:.2f}", f"{stock[n] / ours[n]:.2f}x"] for n in ours),
+        [size, "Stock, ms", "Ours, ms", "Ratio"],
+        ([n, f"{stock[n]:.2f}", f"{ours[n]:.2f}", f"{stock[n] / ours[n]:.3f}x"] for n in ours),
     )
+
+
+def _run_name(run: dict[str, Any]) -> str:
+    return f"context {run['context']}, {run['routing']} routing"
+
+
+def run_tables(stock_runs: list[dict[str, Any]], our_runs: list[dict[str, Any]]) -> str:
+    tables = {}
+    for stock, ours in zip(stock_runs, our_runs, strict=True):
+        steps = _ratio_table("Batch", stock["step_ms"], ours["step_ms"])
+        tables[f"A decode step: {_run_name(ours)}"] = steps
+        if ours["prefill_ms"]:
+            prefills = _ratio_table("Tokens", stock["prefill_ms"], ours["prefill_ms"])
+            tables[f"Prefill: {ours['routing']} routing"] = prefills
+    return "\n".join(f"{title}\n{text}" for title, text in tables.items())
+
+
+def slower_steps(
+    stock_runs: list[dict[str, Any]], our_runs: list[dict[str, Any]], tolerance: float
+) -> list[str]:
+    return [
+        f"batch {batch}, {_run_name(ours)}"
+        for stock, ours in zip(stock_runs, our_runs, strict=True)
+        for batch, time in ours["step_ms"].items()
+        if time > tolerance * stock["step_ms"][batch]
+    ]
 
 
 def serving_table(stock: dict[str, Any], ours: dict[str, Any]) -> str:

@@ -14,7 +14,18 @@ RELEASE = importlib.util.find_spec("vllm") and importlib.metadata.version("vllm"
 OLDER_RELEASE = RELEASE in ("0.22.1", "0.10.1.1")
 
 # The adapters exist for the default release alone, and the rest does not depend on the release.
-_IGNORED = ["adapters", "authoring", "cli", "deploy", "kernels", "kit", "load", "stage", "verify"]
+_IGNORED = [
+    "adapters",
+    "authoring",
+    "benchmarks",
+    "cli",
+    "deploy",
+    "kernels",
+    "kit",
+    "load",
+    "stage",
+    "verify",
+]
 collect_ignore = _IGNORED if OLDER_RELEASE else []
 
 

@@ -8,6 +8,7 @@ from benchmarks.inputs import (
     relative_error,
 )
 from tests.kernels.checks import assert_rows_close, captured
+from vllm_graft.kernels.gated_delta import launcher
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import Cache, Requests
 from vllm_graft.kernels.gated_delta.reference import gated_delta_reference
@@ -63,6 +64,19 @@ def test_drafts_of_any_length_match_the_reference(device):
     check_step(
         weights, gated_delta_cache(weights, 25, 7), requests, gated_delta_inputs(weights, 14)
     )
+
+
+@pytest.mark.parametrize("shares", [2, 4])
+def test_blocks_that_share_a_head_give_the_same_bits(device, monkeypatch, shares):
+    weights = gated_delta_weights(device, 1, 2)
+    cache, inputs = gated_delta_cache(weights, 11, 4), gated_delta_inputs(weights, 8)
+    slots = [list(range(1, 6)), list(range(6, 11)), [0] * 5]
+    requests, results = requests_on(device, slots, [0, 5, 6, 6], [2, 1, 1]), []
+    for count in (1, shares):
+        monkeypatch.setattr(launcher, "_shares", lambda *_, count=count: count)
+        own = Cache(cache.conv.clone(), cache.state.clone())
+        results.append((check_step(weights, own, requests, inputs), own.state))
+    assert all(map(torch.equal, *results))
 
 
 def test_rejected_drafts_leave_no_trace(device):

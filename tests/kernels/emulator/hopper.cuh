@@ -179,6 +179,7 @@ const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void
 inline void let_next_kernel_start() {}
 inline void wait_for_earlier_kernels() { emulator::current->waited = true; }
 inline void cluster_arrive() { emulator::current->cluster_phase = emulator::current->cluster->arrive(); }
+inline void cluster_arrive_after_reads() { cluster_arrive(); }
 inline void cluster_wait() { emulator::current->cluster->wait(emulator::current->cluster_phase); }
 
 inline void __syncthreads() {

@@ -3,6 +3,9 @@
 // A block takes one value head of one request and keeps that head's state in registers while it
 // goes through the request's tokens. The value heads of one key head share its conv state, so they
 // form a cluster, and that state is overwritten only after all of them have read it.
+//
+// One SM stores too slowly for a small batch. There several blocks of the cluster take the same
+// head. All of them follow the recurrence, and each stores its share of the states and outputs.
 #include <common.cuh>
 
 namespace graft {
@@ -30,6 +33,7 @@ struct GatedDeltaParams {
   int max_tokens;
   int key_heads;
   int value_heads;
+  int shares;  // Blocks for each head: 1, 2 or 4.
   int read_state_early;
   float epsilon;
 };
@@ -56,6 +60,12 @@ struct GatedDeltaShared {
   int slots[kTokens];
 };
 
+struct Share {
+  int index, count;
+
+  GRAFT_DEVICE bool has(int piece) const { return (piece & (count - 1)) == index; }
+};
+
 // Eight lanes share a row of the state. A lane holds 16 columns of 4 rows.
 class State {
  public:
@@ -66,9 +76,10 @@ class State {
     }
   }
 
-  GRAFT_DEVICE void store(float* head) const {
+  GRAFT_DEVICE void store(float* head, Share share) const {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
+      if (!share.has(i / 4)) continue;
       store_once(reinterpret_cast<float4*>(head + offset(i)), values_[i / 4][i % 4]);
     }
   }
@@ -164,7 +175,8 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
   let_next_kernel_start();
   if (!p.read_state_early) wait_for_earlier_kernels();
   auto& s = *shared_memory<GatedDeltaShared<kTokens>>();
-  const int head = blockIdx.x, request = blockIdx.y, thread = threadIdx.x;
+  const Share share = {int(blockIdx.x) & (p.shares - 1), p.shares};
+  const int head = blockIdx.x / p.shares, request = blockIdx.y, thread = threadIdx.x;
   const int heads_per_key = p.value_heads / p.key_heads;
   const int channels = (2 * p.key_heads + p.value_heads) * kHead;
   const auto first_channel = [&](int part) {
@@ -189,6 +201,7 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
 
   // Rows that no real request computes are zeroed. The last request also takes those behind it.
   const auto zero_other_rows = [&](int computed) {
+    if (share.index != 0) return;
     const int stop = request == p.requests - 1 ? p.tokens : end;
 #pragma unroll 1
     for (int token = first + computed + warp_id(); token < stop; token += kWarps) {
@@ -219,6 +232,7 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
   state.load(state_in(source_slot));
   if (moves_history) *reinterpret_cast<uint4*>(s.window[row][part] + column) = history;
   if (taps_part < kConvolved) *reinterpret_cast<uint4*>(s.conv_weight[taps_part] + taps_at) = taps;
+  if (p.shares > 1) cluster_arrive_after_reads();
   wait_for_earlier_kernels();
 
   bf16 b = 0, a = 0;
@@ -232,7 +246,7 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
     Eight::load(input + column).store(s.window[kHistory + token][part] + column);
   }
   __syncthreads();
-  cluster_arrive();
+  if (p.shares == 1) cluster_arrive();
 
   if (gate_token < tokens) {
     s.beta[gate_token] = sigmoid(to_float(b));
@@ -244,24 +258,26 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
     convolve(s, task / kConvolved, task % kConvolved);
   }
   __syncthreads();
+  if (p.shares > 1) cluster_wait();
 
   // Each token's state gets its own slot, so that a rejected draft can be rolled back.
 #pragma unroll 1
   for (int token = 0; token < tokens; ++token) {
     state.update(s.mixed[token][kKey], s.mixed[token][kValue], s.decay[token], s.beta[token]);
-    if (is_real(s.slots[token])) state.store(state_in(s.slots[token]));
-    state.read(s.mixed[token][kQuery], s.out[token]);
+    if (is_real(s.slots[token])) state.store(state_in(s.slots[token]), share);
+    if (share.has(token)) state.read(s.mixed[token][kQuery], s.out[token]);
   }
   __syncthreads();
 
-  if (const int token = warp_id(); token < tokens) {
+  if (const int token = warp_id(); token < tokens && share.has(token)) {
     const float4 out = *reinterpret_cast<float4*>(s.out[token] + lane_id() * 4);
     const Four gate = Four::load(s.window[kHistory + token][kGate] + lane_id() * 4);
     gated_norm(out, gate, norm_weight, p.epsilon).store(out_of(first + token));
   }
   zero_other_rows(tokens);
 
-  cluster_wait();
+  if (p.shares == 1) cluster_wait();
+  if (share.index != p.shares - 1) return;
   if (part == kValue || (part < kValue && head % heads_per_key == 0)) {
 #pragma unroll 1
     for (int kept = row; kept < kHistory - 1 + tokens; kept += kThreads / (4 * kPacks)) {
@@ -275,8 +291,9 @@ const char* launch_gated_delta_for(const GatedDeltaParams& p, void* stream) {
   static_assert(kTokens <= kWarps, "a warp norms a token");
   // A large batch is bound by how much state is on its way to registers, and L1 holds that.
   const bool wants_l1 = p.value_heads * p.requests > kResidentBlocks;
-  const Grid grid = {dim3(p.value_heads, p.requests), kThreads, sizeof(GatedDeltaShared<kTokens>),
-                     p.value_heads / p.key_heads, wants_l1};
+  const Grid grid = {dim3(p.value_heads * p.shares, p.requests), kThreads,
+                     sizeof(GatedDeltaShared<kTokens>), p.value_heads / p.key_heads * p.shares,
+                     wants_l1};
   return launch(graft_gated_delta_kernel<kTokens>, grid, p, stream);
 }
 

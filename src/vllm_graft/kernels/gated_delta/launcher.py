@@ -4,8 +4,15 @@ import ctypes
 
 import torch
 
-from vllm_graft.kernels.gated_delta.layer import HEAD, Cache, GatedDeltaWeights, Requests
+from vllm_graft.kernels.gated_delta.layer import (
+    HEAD,
+    MAX_CLUSTER,
+    Cache,
+    GatedDeltaWeights,
+    Requests,
+)
 from vllm_graft.kernels.library import address, fields, is_dense, is_token_rows, launch, require
+from vllm_graft.kernels.settings import multiprocessors
 
 
 class _Params(ctypes.Structure):
@@ -14,7 +21,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "slots starts accepted out"),
         *fields(ctypes.c_int64, "conv_slot_stride state_slot_stride"),
         *fields(ctypes.c_int, "slot_count slots_stride qkvz_stride tokens requests"),
-        *fields(ctypes.c_int, "max_tokens key_heads value_heads read_state_early"),
+        *fields(ctypes.c_int, "max_tokens key_heads value_heads shares read_state_early"),
         *fields(ctypes.c_float, "epsilon"),
     )
 
@@ -56,8 +63,19 @@ def gated_delta_decode(
         max_tokens=requests.slots.shape[1],
         key_heads=weights.key_heads,
         value_heads=weights.value_heads,
+        shares=_shares(weights, requests),
         read_state_early=read_state_early,
         epsilon=weights.epsilon,
     )
     launch("gated_delta", params, qkvz.device)
     return out
+
+
+def _shares(weights: GatedDeltaWeights, requests: Requests) -> int:
+    """Blocks for each head: as many as a cluster holds, while each has a multiprocessor."""
+    heads = weights.value_heads * len(requests.slots)
+    room = min(
+        MAX_CLUSTER // (weights.value_heads // weights.key_heads),
+        multiprocessors(requests.slots.device) // heads,
+    )
+    return next((shares for shares in (4, 2) if shares <= room), 1)

@@ -9,7 +9,7 @@ from vllm_graft.kernels.library import is_aligned, is_dense, require
 HEAD = 128
 TAPS = 4
 MAX_TOKENS_PER_REQUEST = 8
-_MAX_CLUSTER = 8
+MAX_CLUSTER = 8
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class GatedDeltaWeights:
         )
         sharing, remainder = divmod(self.value_heads, self.key_heads)
         require(
-            remainder == 0 and sharing <= _MAX_CLUSTER,
-            f"a key head is not shared by 1 to {_MAX_CLUSTER} value heads",
+            remainder == 0 and sharing <= MAX_CLUSTER,
+            f"a key head is not shared by 1 to {MAX_CLUSTER} value heads",
         )
 
     @property

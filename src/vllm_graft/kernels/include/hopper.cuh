@@ -19,6 +19,9 @@ GRAFT_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_
 GRAFT_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 GRAFT_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+GRAFT_DEVICE void cluster_arrive_after_reads() {
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+}
 GRAFT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 template <class T>

@@ -23,7 +23,7 @@ class _Params(ctypes.Structure):
         *fields(MatrixParams, "up shared_up down shared_down"),
         *fields(ctypes.c_void_p, "plan pair_weights pair_experts activations out"),
         *fields(ctypes.c_int, "guessed_bytes x_stride tokens hidden width shared_width"),
-        *fields(ctypes.c_int, "up_before_gate experts local_experts top_k max_items"),
+        *fields(ctypes.c_int, "up_before_gate interleaved experts local_experts top_k max_items"),
         *fields(ctypes.c_int, "up_blocks up_stages down_warps"),
     )
 
@@ -66,6 +66,7 @@ def moe(
         width=width,
         shared_width=weights.shared_down.depth,
         up_before_gate=weights.up_before_gate,
+        interleaved=weights.interleaved,
         experts=weights.router.rows,
         local_experts=weights.local_experts,
         top_k=weights.top_k,

@@ -58,6 +58,7 @@ struct MoeParams {
   int width;
   int shared_width;    // At most `width`: expert parallelism shards only the shared expert.
   int up_before_gate;  // The order of a routed expert's two halves.
+  int interleaved;     // Whether they alternate in runs of 32 rows.
   int experts;
   int local_experts;
   int top_k;

@@ -4,7 +4,7 @@ import torch
 
 from vllm_graft.kernels.linear.reference import linear_reference
 from vllm_graft.kernels.matrix import Matrix
-from vllm_graft.kernels.moe.weights import MoeWeights
+from vllm_graft.kernels.moe.weights import RUN_ROWS, MoeWeights
 
 
 def moe_reference(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
@@ -14,17 +14,24 @@ def moe_reference(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
     if weights.expert_map is not None:
         chosen = weights.expert_map[chosen]
 
-    shared = _expert(x, weights.shared_up, weights.shared_down, up_before_gate=False)
+    shared = _expert(x, weights.shared_up, weights.shared_down)
     out = linear_reference(x, weights.shared_gate).sigmoid() * shared
     for expert in chosen[(chosen >= 0) & (chosen < weights.local_experts)].unique().tolist():
         tokens, choices = torch.where(chosen == expert)
         up, down = weights.up.expert(expert), weights.down.expert(expert)
-        routed = _expert(x[tokens], up, down, weights.up_before_gate)
+        routed = _expert(x[tokens], up, down, weights.up_before_gate, weights.interleaved)
         out[tokens] += shares[tokens, choices, None] * routed
     return out
 
 
-def _expert(x: torch.Tensor, up: Matrix, down: Matrix, up_before_gate: bool) -> torch.Tensor:
-    halves = linear_reference(x, up).chunk(2, -1)
+def _expert(
+    x: torch.Tensor,
+    up: Matrix,
+    down: Matrix,
+    up_before_gate: bool = False,
+    interleaved: bool = False,
+) -> torch.Tensor:
+    runs = linear_reference(x, up).unflatten(-1, (-1, 2, RUN_ROWS if interleaved else down.depth))
+    halves = [half.flatten(-2) for half in runs.unbind(-2)]
     gate, value = reversed(halves) if up_before_gate else halves
     return linear_reference(torch.nn.functional.silu(gate) * value, down)

@@ -7,6 +7,8 @@
 
 namespace graft {
 
+constexpr int kRunRows = 32;
+
 template <int kFormat>
 struct UpWork {
   const MoeParams& p;
@@ -44,9 +46,12 @@ struct UpWork {
   GRAFT_DEVICE Tile tile(int index) const {
     const Place at = place(index);
     const int expert = at.is_shared ? kSharedExpert : plan.items()[at.item].expert;
-    const int row = Experts::first_row(expert, 2 * p.width) + at.column;
+    const bool in_runs = p.interleaved && !at.is_shared;
+    const int skipped = in_runs ? at.column & -kRunRows : 0;
+    const int row = Experts::first_row(expert, 2 * p.width) + at.column + skipped;
+    const int other_half = row + (in_runs ? kRunRows : p.width_of(expert));
     const bool read_again = at.is_shared && p.tokens > kGroupTokens;
-    return {p.up.matrix(expert), row, row + p.width_of(expert), p.hidden * kFormat, read_again};
+    return {p.up.matrix(expert), row, other_half, p.hidden * kFormat, read_again};
   }
 
   GRAFT_DEVICE const bf16* token(int index, int) const {

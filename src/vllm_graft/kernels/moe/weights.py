@@ -9,6 +9,7 @@ from vllm_graft.kernels.matrix import Matrix
 
 MAX_EXPERTS = 512
 MAX_TOP_K = 16
+RUN_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class MoeWeights:
     top_k: int
     expert_map: torch.Tensor | None = None  # Global to local index; -1 for other ranks' experts.
     up_before_gate: bool = False  # The halves of `up` are swapped.
+    interleaved: bool = False  # They alternate in runs of RUN_ROWS.
 
     def __post_init__(self) -> None:
         experts, hidden = self.router.values.shape
@@ -43,6 +45,7 @@ class MoeWeights:
             len({matrix.is_fp8 for matrix in projections}) == 1,
             "the experts mix FP8 and BF16 weights",
         )
+        require(not (self.interleaved and self.up.is_fp8), "FP8 experts are interleaved")
         require(shared <= width, "the shared expert is wider than a routed one")
         require(experts <= MAX_EXPERTS, f"there are over {MAX_EXPERTS} experts")
         require(
