@@ -72,10 +72,7 @@ def gated_delta_decode(
 
 
 def _shares(weights: GatedDeltaWeights, requests: Requests) -> int:
-    """Blocks for each head: as many as a cluster holds, while each has a multiprocessor."""
-    heads = weights.value_heads * len(requests.slots)
-    room = min(
-        MAX_CLUSTER // (weights.value_heads // weights.key_heads),
-        multiprocessors(requests.slots.device) // heads,
-    )
-    return next((shares for shares in (4, 2) if shares <= room), 1)
+    """Blocks for each head. Past half of the SMs, they hold up the next projection's fetches."""
+    fits = 2 * weights.value_heads // weights.key_heads <= MAX_CLUSTER
+    blocks = 2 * weights.value_heads * len(requests.slots)
+    return 2 if fits and 2 * blocks <= multiprocessors(requests.slots.device) else 1
