@@ -29,8 +29,10 @@ CHOICES = {
     "tall_alone": (False, True),
     "short_stages": (2, 4),
     "short_alone": (False, True),
-    "up_blocks": (2, 3, 6, 12, 24),
+    "up_blocks": (2, 3, 6, 12, 24, 48, 96),
     "up_stages": (1, 2, 3),
+    "up_copies_plan": (False, True),
+    "router_groups": (1, 2, 4),
     "down_warps": (9, 12, 16),
     "guessed_mib": (0, 8, 16, 24),
 }
@@ -89,7 +91,11 @@ def descend(layers: list[Layer], batch: int, start: Settings) -> tuple[Settings,
                 times[settings] = math.inf
         return times[settings]
 
-    best = start
+    # Many short blocks pay off only together with these, so no single change would lead there.
+    short_blocks = dataclasses.replace(
+        start, up_blocks=min(3 * batch, 48), up_stages=2, up_copies_plan=False
+    )
+    best = min(start, short_blocks, key=time_of)
     for name, values in 2 * list(CHOICES.items()):
         for value in values:
             candidate = dataclasses.replace(best, **{name: value})

@@ -66,13 +66,12 @@ def test_drafts_of_any_length_match_the_reference(device):
     )
 
 
-@pytest.mark.parametrize("shares", [2, 4])
-def test_blocks_that_share_a_head_give_the_same_bits(device, monkeypatch, shares):
+def test_blocks_that_share_a_head_give_the_same_bits(device, monkeypatch):
     weights = gated_delta_weights(device, 1, 2)
     cache, inputs = gated_delta_cache(weights, 11, 4), gated_delta_inputs(weights, 8)
     slots = [list(range(1, 6)), list(range(6, 11)), [0] * 5]
     requests, results = requests_on(device, slots, [0, 5, 6, 6], [2, 1, 1]), []
-    for count in (1, shares):
+    for count in (1, 2):
         monkeypatch.setattr(launcher, "_shares", lambda *_, count=count: count)
         own = Cache(cache.conv.clone(), cache.state.clone())
         results.append((check_step(weights, own, requests, inputs), own.state))
@@ -97,7 +96,9 @@ def test_rejected_drafts_leave_no_trace(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("key_heads", "value_heads"), [(16, 32), (4, 8), (16, 48), (16, 64)])
+@pytest.mark.parametrize(
+    ("key_heads", "value_heads"), [(16, 32), (8, 16), (4, 8), (16, 48), (16, 64)]
+)
 def test_model_shapes(cuda, key_heads, value_heads):
     weights = gated_delta_weights(cuda, key_heads, value_heads)
     requests = Requests((1 + torch.randperm(70, device=cuda, dtype=torch.int32))[:, None])

@@ -31,6 +31,7 @@ def test_matches_the_reference(device, is_fp8, tokens):
     [
         Settings(up_stages=1, up_blocks=2, down_warps=16, guessed_mib=1),
         Settings(up_stages=2, up_blocks=70),
+        Settings(up_stages=2, up_blocks=40, up_copies_plan=False, router_groups=2, guessed_mib=1),
         Settings(up_stages=4, up_blocks=1, down_warps=2),
     ],
 )

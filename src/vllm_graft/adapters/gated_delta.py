@@ -87,8 +87,8 @@ def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> t
     if linear_adapter.takes(layer.in_proj_qkvz, hidden_states):
         qkvz, ba = linear(hidden_states, linear_adapter.matrix_of(layer.in_proj_qkvz), ba_weights)
     else:
-        (ba,) = linear(hidden_states, ba_weights)
         qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
+        (ba,) = linear(hidden_states, ba_weights)  # Last, so that the states load meanwhile.
     normed = gated_delta_decode(
         qkvz,
         ba,

@@ -26,6 +26,8 @@ class Settings:
     up_blocks: int = 3  # Per multiprocessor.
     down_warps: int = 9
     guessed_mib: int = 0  # Of the routed experts, fetched into L2 before any is chosen.
+    up_copies_plan: bool = True  # Reading it in place lets many short blocks start sooner.
+    router_groups: int = 1
 
 
 @functools.cache

@@ -43,7 +43,6 @@ struct Grid {
   int threads;
   int shared_bytes;
   int cluster = 1;
-  bool wants_l1 = false;
 };
 
 namespace emulator {
@@ -223,7 +222,6 @@ T load_from_l2(const T* address) {
   return *address;
 }
 
-inline float4 load_once(const float4* address) { return *address; }
 inline void store_once(float4* address, float4 value) { *address = value; }
 
 inline void prefetch_to_l2(const void* address, int bytes) {

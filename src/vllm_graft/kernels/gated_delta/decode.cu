@@ -4,8 +4,8 @@
 // goes through the request's tokens. The value heads of one key head share its conv state, so they
 // form a cluster, and that state is overwritten only after all of them have read it.
 //
-// One SM stores too slowly for a small batch. There several blocks of the cluster take the same
-// head. All of them follow the recurrence, and each stores its share of the states and outputs.
+// One SM stores too slowly for a small batch. There two blocks of the cluster take the same
+// head. Both follow the recurrence, and each stores its share of the states and outputs.
 #include <common.cuh>
 
 namespace graft {
@@ -33,7 +33,8 @@ struct GatedDeltaParams {
   int max_tokens;
   int key_heads;
   int value_heads;
-  int shares;  // Blocks for each head: 1, 2 or 4.
+  int shares;  // Blocks for each head: 1 or 2.
+  int lookahead;  // A block fetches into L2 the state of the one so many after it, unless this is 0.
   int read_state_early;
   float epsilon;
 };
@@ -42,7 +43,6 @@ constexpr int kHead = 128;
 constexpr int kTaps = 4, kHistory = kTaps - 1;
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kMaxTokens = 8;
-constexpr int kResidentBlocks = 2 * 132;
 enum Part { kQuery, kKey, kValue, kGate };
 constexpr int kConvolved = kGate;
 
@@ -72,7 +72,7 @@ class State {
   GRAFT_DEVICE void load(const float* head) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      values_[i / 4][i % 4] = load_once(reinterpret_cast<const float4*>(head + offset(i)));
+      values_[i / 4][i % 4] = load_from_l2(reinterpret_cast<const float4*>(head + offset(i)));
     }
   }
 
@@ -187,14 +187,17 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
     return p.out + (int64_t{token} * p.value_heads + head) * kHead + lane_id() * 4;
   };
   const auto is_real = [&](int slot) { return slot > 0 && slot < p.slot_count; };
-  const auto state_in = [&](int slot) {
-    return p.state + slot * p.state_slot_stride + head * kHead * kHead;
+  const auto state_in = [&](int slot, int which_head) {
+    return p.state + slot * p.state_slot_stride + which_head * kHead * kHead;
+  };
+  const auto resume_of = [&](int which) {
+    return p.accepted ? min(max(p.accepted[which], 1), p.max_tokens) - 1 : 0;
   };
 
   const int* slots = p.slots + request * p.slots_stride;
   const int first = p.starts ? p.starts[request] : request;
   const int end = p.starts ? p.starts[request + 1] : request + 1;
-  const int resume = p.accepted ? min(max(p.accepted[request], 1), p.max_tokens) - 1 : 0;
+  const int resume = resume_of(request);
   const int conv_slot = slots[0], source_slot = slots[resume];
   const bool real = is_real(conv_slot) && is_real(source_slot) && end > first;
   const int tokens = kTokens == 1 ? 1 : min(end - first, p.max_tokens);
@@ -229,7 +232,12 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
   const float a_log = p.a_log[head], dt_bias = to_float(p.dt_bias[head]);
   const Four norm_weight = Four::load(p.norm_weight + lane_id() * 4);
   State state;
-  state.load(state_in(source_slot));
+  state.load(state_in(source_slot, head));
+  if (const int later = request * p.value_heads + head + p.lookahead;
+      p.lookahead && thread == kWarp && later < p.requests * p.value_heads) {
+    const int which = later / p.value_heads, slot = p.slots[which * p.slots_stride + resume_of(which)];
+    if (is_real(slot)) prefetch_to_l2(state_in(slot, later % p.value_heads), sizeof(State) * kThreads);
+  }
   if (moves_history) *reinterpret_cast<uint4*>(s.window[row][part] + column) = history;
   if (taps_part < kConvolved) *reinterpret_cast<uint4*>(s.conv_weight[taps_part] + taps_at) = taps;
   if (p.shares > 1) cluster_arrive_after_reads();
@@ -264,7 +272,7 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
 #pragma unroll 1
   for (int token = 0; token < tokens; ++token) {
     state.update(s.mixed[token][kKey], s.mixed[token][kValue], s.decay[token], s.beta[token]);
-    if (is_real(s.slots[token])) state.store(state_in(s.slots[token]), share);
+    if (is_real(s.slots[token])) state.store(state_in(s.slots[token], head), share);
     if (share.has(token)) state.read(s.mixed[token][kQuery], s.out[token]);
   }
   __syncthreads();
@@ -289,11 +297,8 @@ GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
 template <int kTokens>
 const char* launch_gated_delta_for(const GatedDeltaParams& p, void* stream) {
   static_assert(kTokens <= kWarps, "a warp norms a token");
-  // A large batch is bound by how much state is on its way to registers, and L1 holds that.
-  const bool wants_l1 = p.value_heads * p.requests > kResidentBlocks;
   const Grid grid = {dim3(p.value_heads * p.shares, p.requests), kThreads,
-                     sizeof(GatedDeltaShared<kTokens>), p.value_heads / p.key_heads * p.shares,
-                     wants_l1};
+                     sizeof(GatedDeltaShared<kTokens>), p.value_heads / p.key_heads * p.shares};
   return launch(graft_gated_delta_kernel<kTokens>, grid, p, stream);
 }
 

@@ -21,7 +21,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "slots starts accepted out"),
         *fields(ctypes.c_int64, "conv_slot_stride state_slot_stride"),
         *fields(ctypes.c_int, "slot_count slots_stride qkvz_stride tokens requests"),
-        *fields(ctypes.c_int, "max_tokens key_heads value_heads shares read_state_early"),
+        *fields(ctypes.c_int, "max_tokens key_heads value_heads shares lookahead read_state_early"),
         *fields(ctypes.c_float, "epsilon"),
     )
 
@@ -64,6 +64,7 @@ def gated_delta_decode(
         key_heads=weights.key_heads,
         value_heads=weights.value_heads,
         shares=_shares(weights, requests),
+        lookahead=_lookahead(weights, requests),
         read_state_early=read_state_early,
         epsilon=weights.epsilon,
     )
@@ -76,3 +77,9 @@ def _shares(weights: GatedDeltaWeights, requests: Requests) -> int:
     fits = 2 * weights.value_heads // weights.key_heads <= MAX_CLUSTER
     blocks = 2 * weights.value_heads * len(requests.slots)
     return 2 if fits and 2 * blocks <= multiprocessors(requests.slots.device) else 1
+
+
+def _lookahead(weights: GatedDeltaWeights, requests: Requests) -> int:
+    """Two blocks fit on an SM. Where more follow, those two alone do not keep memory busy."""
+    count = multiprocessors(requests.slots.device)
+    return count if weights.value_heads * len(requests.slots) > 2 * count else 0

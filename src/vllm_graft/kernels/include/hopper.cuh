@@ -92,7 +92,6 @@ GRAFT_DEVICE T load_from_l2(const T* address) {
 }
 
 // For data that will have left L2 before its next use, so that it pushes nothing else out.
-GRAFT_DEVICE float4 load_once(const float4* address) { return __ldcs(address); }
 GRAFT_DEVICE void store_once(float4* address, float4 value) { __stcs(address, value); }
 
 // The address and the size are multiples of 16.
@@ -134,17 +133,15 @@ struct Grid {
   int threads;
   int shared_bytes;
   int cluster = 1;
-  // Kernels overlap on an SM only if they split its L1 and shared memory alike.
-  bool wants_l1 = false;
 };
 
 // Returns null, or the reason for the failure.
 template <class Params>
 const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void* stream) {
-  const int shared_percent = grid.wants_l1 ? 25 : 100;
   constexpr int kSharedWithoutOptIn = 48 * 1024;
-  cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent);
+  // Kernels overlap on an SM only if they split its L1 and shared memory alike.
+  cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                           cudaSharedmemCarveoutMaxShared);
   if (error == cudaSuccess && grid.shared_bytes > kSharedWithoutOptIn) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit);
   }

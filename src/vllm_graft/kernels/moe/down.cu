@@ -20,8 +20,13 @@ struct DownLayout {
 
 template <int kFormat>
 GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage, float* results) {
+  // The shared expert's items all read the same bytes. First or last, they would leave memory idle.
+  const int first = plan.count / 2, after_first = plan.count - first;
+  const auto item_at = [&](int index) -> const Item& {
+    return plan.items()[index < after_first ? first + index : index - after_first];
+  };
   const auto tile_of = [&](int index) {
-    const int expert = plan.items()[index].expert;
+    const int expert = item_at(index).expert;
     const int row = Experts::first_row(expert, p.hidden) + blockIdx.x * kTileRows;
     return Tile{p.down.matrix(expert), row, row + kHalfRows, p.width_of(expert) * kFormat, false};
   };
@@ -32,7 +37,7 @@ GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage
   float sums[1][4] = {};
 #pragma unroll 1
   for (int round = 0; index < plan.count; ++round) {
-    const Item& item = plan.items()[index];
+    const Item& item = item_at(index);
     const int row_bytes = p.width_of(item.expert) * kFormat;
     const int length = DownStage::length(row_bytes, start);
     Slice<kFormat, DownStage::kSegment, 1> slice;

@@ -14,7 +14,6 @@ MAX_TOKENS = 128
 
 _ITEM_PAIRS = 8
 _ITEM_WORDS = 5
-_ROUTER_SETTINGS = Settings(short_stages=2, short_groups=1)
 
 
 class _Params(ctypes.Structure):
@@ -24,7 +23,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "plan pair_weights pair_experts activations out"),
         *fields(ctypes.c_int, "guessed_bytes x_stride tokens hidden width shared_width"),
         *fields(ctypes.c_int, "up_before_gate interleaved experts local_experts top_k max_items"),
-        *fields(ctypes.c_int, "up_blocks up_stages down_warps"),
+        *fields(ctypes.c_int, "up_blocks up_stages up_copies_plan down_warps"),
     )
 
 
@@ -43,8 +42,9 @@ def moe(
         "the padding mask is not one bool per token",
     )
     settings = settings or tuned(x.device, weights.up.is_fp8, tokens)
+    for_router = Settings(short_stages=2, short_groups=settings.router_groups)
     logits, shared_logits = linear(
-        x, weights.router, weights.shared_gate, dtype=torch.float32, settings=_ROUTER_SETTINGS
+        x, weights.router, weights.shared_gate, dtype=torch.float32, settings=for_router
     )
 
     pairs, width = tokens * (weights.top_k + 1), weights.down.depth
@@ -73,6 +73,7 @@ def moe(
         max_items=max_items,
         up_blocks=settings.up_blocks * multiprocessors(x.device),
         up_stages=settings.up_stages,
+        up_copies_plan=settings.up_copies_plan,
         down_warps=settings.down_warps,
     )
     for kernel in ("moe_route", "moe_up", "moe_down"):

@@ -65,6 +65,7 @@ struct MoeParams {
   int max_items;
   int up_blocks;
   int up_stages;
+  int up_copies_plan;
   int down_warps;
 
   GRAFT_DEVICE int width_of(int expert) const {

@@ -78,17 +78,19 @@ struct UpWork {
 
 // A large batch chooses nearly every expert, so their weights need not wait for the router.
 GRAFT_DEVICE void prefetch_guess(const MoeParams& p) {
-  constexpr int kPiece = 4096;
-  if (threadIdx.x != 0) return;
+  constexpr int kPiece = 4096, kGuessingBlocks = 128;  // Later blocks start after the router.
+  const int first_blocks = min(int(gridDim.x), kGuessingBlocks);
+  if (threadIdx.x != 0 || blockIdx.x >= first_blocks) return;
 #pragma unroll 1
-  for (int at = blockIdx.x * kPiece; at + kPiece <= p.guessed_bytes; at += gridDim.x * kPiece) {
+  for (int at = blockIdx.x * kPiece; at + kPiece <= p.guessed_bytes; at += first_blocks * kPiece) {
     prefetch_to_l2(p.up.routed.values + at, kPiece);
   }
 }
 
-template <int kFormat>
+template <int kFormat, bool kCopiesPlan>
 GRAFT_KERNEL(kStreamThreads, 3) graft_moe_up_kernel(const MoeParams p) {
-  Plan* plan = reinterpret_cast<Plan*>(shared_memory<char>() + stream_shared_bytes<1>(p.up_stages));
+  char* behind_stages = shared_memory<char>() + stream_shared_bytes<1>(p.up_stages);
+  Plan* plan = kCopiesPlan ? reinterpret_cast<Plan*>(behind_stages) : p.plan;
   UpWork<kFormat> work = {p, *plan};
   Stream<kFormat, 1, UpWork<kFormat>> stream(work, p.hidden, p.up_stages);
   stream.fetch(work.early_tiles());
@@ -96,17 +98,25 @@ GRAFT_KERNEL(kStreamThreads, 3) graft_moe_up_kernel(const MoeParams p) {
   wait_for_earlier_kernels();
   let_next_kernel_start();  // Only now, because the down kernel reads the plan before it waits.
 
-  copy_routing(plan, p.plan, plan_bytes(p.max_items));
-  __syncthreads();
+  if constexpr (kCopiesPlan) {
+    copy_routing(plan, p.plan, plan_bytes(p.max_items));
+    __syncthreads();
+  }
   const int tiles = work.take_share();
   stream.fetch(tiles);
   stream.run(tiles);
 }
 
-const char* launch_up(const MoeParams& p, void* stream) {
-  const auto kernel = p.up.routed.scales ? graft_moe_up_kernel<kFp8> : graft_moe_up_kernel<kBf16>;
-  const int shared_bytes = stream_shared_bytes<1>(p.up_stages) + plan_bytes(p.max_items);
+template <bool kCopiesPlan>
+const char* launch_up_for(const MoeParams& p, void* stream) {
+  const auto kernel = p.up.routed.scales ? graft_moe_up_kernel<kFp8, kCopiesPlan>
+                                         : graft_moe_up_kernel<kBf16, kCopiesPlan>;
+  const int shared_bytes = stream_shared_bytes<1>(p.up_stages) + kCopiesPlan * plan_bytes(p.max_items);
   return launch(kernel, {dim3(p.up_blocks), kStreamThreads, shared_bytes}, p, stream);
+}
+
+const char* launch_up(const MoeParams& p, void* stream) {
+  return p.up_copies_plan ? launch_up_for<true>(p, stream) : launch_up_for<false>(p, stream);
 }
 
 }  // namespace graft
