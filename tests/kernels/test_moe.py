@@ -93,12 +93,12 @@ def test_up_rows_may_come_before_gate_rows(device):
     assert_rows_close(moe(x, swapped), moe_reference(x, weights), ROUNDINGS)
 
 
-@pytest.mark.vllm
+@pytest.mark.vllm("0.35.0")
 def test_it_reads_the_weights_as_vllm_packs_them_for_flashinfer(device):
-    utils = pytest.importorskip("vllm.model_executor.layers.quantization.utils.flashinfer_utils")
-    pack = getattr(utils, "interleave_w13_up_gate_for_flashinfer_cutedsl_sm90", None)
-    if pack is None:
-        pytest.skip("this release has no such back end")
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
+        interleave_w13_up_gate_for_flashinfer_cutedsl_sm90 as pack,
+    )
+
     weights, x = moe_weights(device, False, **SMALL), activations(device, 2, 256)
     up = Matrix(pack(weights.up.values))
     packed = replace(weights, up=up, up_before_gate=True, interleaved=True)
