@@ -14,6 +14,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #define GRAFT_DEVICE inline
@@ -229,6 +230,9 @@ inline void prefetch_to_l2(const void* address, int bytes) {
 }
 
 inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+  return std::exchange(*address, *address < last ? *address + 1 : 0);
+}
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __fdividef(float a, float b) { return a / b; }

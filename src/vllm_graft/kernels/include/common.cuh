@@ -37,6 +37,15 @@ GRAFT_DEVICE float sum_lanes(float value) {
   return value;
 }
 
+template <int kLanes = kWarp>
+GRAFT_DEVICE float largest_of_lanes(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
 // BF16 values that move in one aligned access.
 template <int kCount>
 struct alignas(2 * kCount) Pack {

@@ -30,6 +30,14 @@ GRAFT_DEVICE T* shared_memory() {
   return reinterpret_cast<T*>(storage);
 }
 
+// Weights that are read once are the first to leave L2.
+GRAFT_DEVICE uint64_t l2_policy(bool read_again) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_again ? normal : first;
+}
+
 // Tracks one warp's asynchronous copies to shared memory, round after round. In each round one lane
 // calls expect() and every lane calls arrive_after_words().
 class CopyBarrier {
@@ -45,16 +53,12 @@ class CopyBarrier {
                  : "memory");
   }
 
-  // Weights that are read once are the first to leave L2. Addresses and size are multiples of 16.
+  // Addresses and size are multiples of 16.
   GRAFT_DEVICE void copy_weights(void* to, const void* from, int bytes, bool read_again) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    const uint64_t policy = read_again ? normal : first;
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], %4;" ::"r"(shared(to)),
-        "l"(from), "r"(bytes), "r"(shared(this)), "l"(policy)
+        "l"(from), "r"(bytes), "r"(shared(this)), "l"(l2_policy(read_again))
         : "memory");
   }
 

@@ -1,37 +1,44 @@
 """What the MoE kernels compute, in FP64."""
 
+from collections.abc import Callable
+
 import torch
 
 from vllm_graft.kernels.linear.reference import linear_reference
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.moe.weights import RUN_ROWS, MoeWeights
 
+Projection = Callable[[torch.Tensor, Matrix], torch.Tensor]
 
-def moe_reference(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
+
+def moe_reference(
+    x: torch.Tensor, weights: MoeWeights, project: Projection = linear_reference
+) -> torch.Tensor:
     """This rank's part of the block's output: its routed experts, and its shared shard."""
     logits, chosen = linear_reference(x, weights.router).topk(weights.top_k)
     shares = logits.softmax(-1)
     if weights.expert_map is not None:
         chosen = weights.expert_map[chosen]
 
-    shared = _expert(x, weights.shared_up, weights.shared_down)
+    shared = _expert(project, x, weights.shared_up, weights.shared_down)
     out = linear_reference(x, weights.shared_gate).sigmoid() * shared
     for expert in chosen[(chosen >= 0) & (chosen < weights.local_experts)].unique().tolist():
         tokens, choices = torch.where(chosen == expert)
         up, down = weights.up.expert(expert), weights.down.expert(expert)
-        routed = _expert(x[tokens], up, down, weights.up_before_gate, weights.interleaved)
+        routed = _expert(project, x[tokens], up, down, weights.up_before_gate, weights.interleaved)
         out[tokens] += shares[tokens, choices, None] * routed
     return out
 
 
 def _expert(
+    project: Projection,
     x: torch.Tensor,
     up: Matrix,
     down: Matrix,
     up_before_gate: bool = False,
     interleaved: bool = False,
 ) -> torch.Tensor:
-    runs = linear_reference(x, up).unflatten(-1, (-1, 2, RUN_ROWS if interleaved else down.depth))
+    runs = project(x, up).unflatten(-1, (-1, 2, RUN_ROWS if interleaved else down.depth))
     halves = [half.flatten(-2) for half in runs.unbind(-2)]
     gate, value = reversed(halves) if up_before_gate else halves
-    return linear_reference(torch.nn.functional.silu(gate) * value, down)
+    return project(torch.nn.functional.silu(gate) * value, down)

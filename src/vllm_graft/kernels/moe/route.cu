@@ -1,10 +1,11 @@
 // Picks each token's experts and gathers the pairs into items. A warp takes a token. One block does
 // both for a small batch; a larger one chooses in a launch of its own, on many SMs.
+#include <choose.cuh>
+
 #include "moe.cuh"
 
 namespace graft {
 
-constexpr int kMaxExperts = 512;
 constexpr int kMaxRoutedTokens = 128;
 constexpr int kChoosingWarps = 4;
 
@@ -14,51 +15,6 @@ struct RouteShared {
   int items;
 };
 
-struct Choice {
-  int expert;
-  float weight;
-};
-
-// Lane c < top_k gets the c-th best expert and its share of the softmax over those chosen.
-//
-// A key is an expert's distance below the best logit, in fixed point, above its index. Keys are
-// distinct whatever the logits hold, and the next choice is the least key past the last one.
-// Distances resolve 4e-6, about the logits' own error, and saturate where the softmax is 1e-13.
-template <int kPerLane>
-GRAFT_DEVICE Choice choose(const float* logits, int experts, int top_k) {
-  constexpr float kUnit = 1 << 18, kFarthest = 31;
-  float own[kPerLane], best = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarp + lane_id();
-    own[i] = expert < experts ? logits[expert] : -INFINITY;
-    best = fmaxf(best, own[i]);
-  }
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, distance));
-  }
-  uint32_t keys[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const uint32_t below = fminf(best - own[i], kFarthest) * kUnit;
-    keys[i] = below * kMaxExperts + i * kWarp + lane_id();
-  }
-
-  uint32_t floor = 0, chosen = 0;
-#pragma unroll 1
-  for (int choice = 0; choice < top_k; ++choice) {
-    uint32_t least = ~0u;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) least = min(least, keys[i] - floor);  // Taken keys wrap.
-    const uint32_t key = floor + __reduce_min_sync(kAllLanes, least);
-    if (lane_id() == choice) chosen = key;
-    floor = key + 1;
-  }
-  const float odds = lane_id() < top_k ? expf(float(chosen / kMaxExperts) / -kUnit) : 0.0f;
-  return {int(chosen % kMaxExperts), __fdividef(odds, sum_lanes(odds))};
-}
-
 GRAFT_DEVICE void place(Item* items, int expert, int rank, int pairs, int pair) {
   Item& item = items[rank / kGroupTokens];
   item.pairs[rank % kGroupTokens] = pair;
@@ -66,11 +22,6 @@ GRAFT_DEVICE void place(Item* items, int expert, int rank, int pairs, int pair) 
     item.expert = expert;
     item.count = min(pairs - rank, kGroupTokens);
   }
-}
-
-GRAFT_DEVICE int local_index(const MoeParams& p, int expert) {
-  const int local = p.expert_map ? p.expert_map[expert] : expert;
-  return local < p.local_experts ? local : -1;
 }
 
 // Writes the token's pair weights. Returns the local expert of this lane's pair, or -1.

@@ -1,0 +1,179 @@
+// The down projections. The routed experts' come first. The shared expert's follows, in token order,
+// and adds each token's weighted results to its own sums, so no sum needs atomics or a pass of its own.
+//
+// Both have the same columns in the same lane of a quad. So results are stored as threads hold them,
+// in whole sectors, and only the output is put in order.
+#include "block.cuh"
+
+namespace graft::grouped {
+
+constexpr int kPieces = kUnitColumns / 32;  // Of a row: each is 16 bytes in every lane of the quad.
+
+GRAFT_DEVICE float& piece_sum(Sums& sums, int row, int piece, int i) {
+  return sums.at(piece / 4, row, piece % 4 * 4 + i / 2, i % 2);
+}
+
+GRAFT_DEVICE void pack_piece(Sums& sums, int row, int piece, uint32_t (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    words[i] = pack_bf16(piece_sum(sums, row, piece, 2 * i), piece_sum(sums, row, piece, 2 * i + 1));
+  }
+}
+
+// This lane's part of a piece, in a matrix whose rows are `hidden` long.
+GRAFT_DEVICE uint4* piece_of(bf16* matrix, const Params& p, const Unit& unit, int row, int piece) {
+  bf16* first = matrix + int64_t{row} * p.hidden + unit.column * kUnitColumns;
+  return reinterpret_cast<uint4*>(first) + 4 * piece + quad_lane();
+}
+
+// A unit's weights are contiguous, and need not wait for the kernel before.
+GRAFT_DEVICE void prefetch_unit(const uint8_t* weights, const Unit& unit, const Operands& from) {
+  const int row_bytes = unit.steps * kStepBytes;
+  prefetch_to_l2(weights + int64_t{from.box_rows[0] + 2 * int(threadIdx.x)} * row_bytes, 2 * row_bytes);
+}
+
+struct DownWork {
+  static constexpr int kFormat = kFp8;
+
+  Params p;
+  TensorMap weights;
+
+  GRAFT_DEVICE void prepare() const {
+    ListTiles::get().build(p);
+    const Unit first = unit(blockIdx.x);
+    if (first.rows > 0 && !(p.variant & 16)) prefetch_unit(p.down.values, first, operands(first));
+    wait_for_earlier_kernels();
+  }
+
+  GRAFT_DEVICE unsigned* claims() const { return &p.counters[kDownClaims].count; }
+
+  GRAFT_DEVICE Unit unit(int index) const {
+    return ListTiles::get().unit(index, p.hidden / kUnitColumns, p.width / kStepBytes);
+  }
+
+  GRAFT_DEVICE Operands operands(const Unit& unit) const {
+    const int row = unit.group * p.hidden + unit.column * kUnitColumns;
+    const bool read_again = p.variant & 4 ? false : p.variant & 8 ? true : ListTiles::get().lengths[unit.group] > kUnitRows;
+    return {&weights, p.down.scales, {row, row + kBoxRows}, read_again,
+            p.activations.values, p.activations.scales, p.width};
+  }
+
+  GRAFT_DEVICE int source(const Unit& unit, int row) const { return listed_pair(p, unit, row); }
+  GRAFT_DEVICE int target(const Unit& unit, int row) const { return listed_pair(p, unit, row); }
+
+  GRAFT_DEVICE void finish(const Unit& unit, const int (&pairs)[2], Sums& sums) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (pairs[row] < 0) continue;
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        uint32_t w[4];
+        pack_piece(sums, row, piece, w);
+        uint4* to = piece_of(p.results, p, unit, pairs[row], piece);
+        if (p.variant & 32) store_once(reinterpret_cast<float4*>(to), {__uint_as_float(w[0]), __uint_as_float(w[1]), __uint_as_float(w[2]), __uint_as_float(w[3])});
+        else *to = {w[0], w[1], w[2], w[3]};
+      }
+    }
+  }
+};
+
+struct SumWork {
+  static constexpr int kFormat = kFp8;
+
+  Params p;
+  TokenTiles tiles;
+  TensorMap weights;
+
+  GRAFT_DEVICE void prepare() const {
+    const Unit first = unit(blockIdx.x);
+    if (first.first == 0) prefetch_unit(p.shared_down.values, first, operands(first));
+    wait_for_earlier_kernels();
+  }
+
+  GRAFT_DEVICE unsigned* claims() const { return nullptr; }
+
+  GRAFT_DEVICE Unit unit(int index) const {
+    return tiles.unit(index, p.tokens, p.shared_width / kStepBytes);
+  }
+
+  GRAFT_DEVICE Operands operands(const Unit& unit) const {
+    const int row = unit.column * kUnitColumns;
+    return {&weights, p.shared_down.scales, {row, row + kBoxRows}, true,
+            p.activations.values, p.activations.scales, p.width};
+  }
+
+  GRAFT_DEVICE int source(const Unit& unit, int row) const {
+    return p.top_k * p.tokens + unit.first + row;
+  }
+  GRAFT_DEVICE int target(const Unit& unit, int row) const { return unit.first + row; }
+
+  GRAFT_DEVICE float weight_of(int choice, int token) const {
+    return token < 0 ? 0.0f : p.pair_weights[choice * p.tokens + token];
+  }
+
+  // All loads of a choice are in flight together. A pair with no weight has no result.
+  GRAFT_DEVICE void add_choice(const Unit& unit, int choice, const int (&tokens)[2],
+                               const float (&weights)[2], Sums& sums) const {
+    uint4 results[2][kPieces];
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const int row = i / kPieces, pair = choice * p.tokens + tokens[row];
+      results[row][i % kPieces] = {};
+      if (weights[row] != 0.0f) results[row][i % kPieces] = *piece_of(p.results, p, unit, pair, i % kPieces);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const int row = i / kPieces, piece = i % kPieces;
+      const uint4 r = results[row][piece];
+      const uint32_t words[] = {r.x, r.y, r.z, r.w};
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const uint32_t bits = j % 2 ? words[j / 2] & 0xffff0000 : words[j / 2] << 16;
+        piece_sum(sums, row, piece, j) += weights[row] * __uint_as_float(bits);
+      }
+    }
+  }
+
+  GRAFT_DEVICE void finish(const Unit& unit, const int (&tokens)[2], Sums& sums) const {
+    float next[] = {weight_of(0, tokens[0]), weight_of(0, tokens[1])};
+    const float gates[] = {weight_of(p.top_k, tokens[0]), weight_of(p.top_k, tokens[1])};
+#pragma unroll
+    for (int i = 0; i < 128; ++i) {
+      float& sum = sums.boxes[i / 64][i % 64];
+      sum = gates[i / 2 % 2] != 0.0f ? gates[i / 2 % 2] * sum : 0.0f;
+    }
+#pragma unroll 1
+    for (int choice = 0; choice < p.top_k; ++choice) {
+      const float weights[] = {next[0], next[1]};
+      next[0] = weight_of(choice + 1, tokens[0]), next[1] = weight_of(choice + 1, tokens[1]);
+      add_choice(unit, choice, tokens, weights, sums);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const int row = i / kPieces, piece = i % kPieces;
+      uint32_t w[4];
+      pack_piece(sums, row, piece, w);
+      transpose_quad(w);
+      if (tokens[row] >= 0) *piece_of(p.out, p, unit, tokens[row], piece) = {w[0], w[1], w[2], w[3]};
+    }
+  }
+};
+
+GRAFT_KERNEL(kProductThreads, 1) graft_grouped_down_kernel(const __grid_constant__ DownWork work) {
+  run_products(work);
+}
+
+GRAFT_KERNEL(kProductThreads, 1) graft_grouped_sum_kernel(const __grid_constant__ SumWork work) {
+  run_products(work);
+}
+
+const char* launch_down(const Params& p, void* stream) {
+  DownWork down = {p};
+  SumWork sum = {p, TokenTiles(p, p.hidden / kUnitColumns)};
+  const char* error = down.weights.describe(p.down.values, p.local_experts * p.hidden, p.width);
+  if (!error) error = sum.weights.describe(p.shared_down.values, p.hidden, p.shared_width);
+  if (!error) error = launch_products(graft_grouped_down_kernel, down, p.multiprocessors, stream);
+  return error ? error : launch_products(graft_grouped_sum_kernel, sum, sum.tiles.units, stream);
+}
+
+}  // namespace graft::grouped

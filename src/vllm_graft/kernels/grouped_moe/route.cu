@@ -1,0 +1,167 @@
+// The router's product, then a warp for each token: it quantises the token, chooses its experts and
+// joins their lists. The product is cut along its depth where that fills more multiprocessors.
+#include "block.cuh"
+
+namespace graft::grouped {
+
+constexpr int kChoosingWarps = 4;
+
+constexpr int padded_experts(const Params& p) {
+  return ceil_div(p.experts, kUnitColumns) * kUnitColumns;
+}
+
+struct LogitsWork {
+  static constexpr int kFormat = kBf16;
+
+  Params p;
+  TokenTiles tiles;
+  TensorMap router;
+
+  GRAFT_DEVICE void prepare() const {
+    wait_for_earlier_kernels();
+    if (blockIdx.x != 0) return;
+    for (int i = threadIdx.x; i < kFirstList + p.local_experts; i += kWarpgroup) {
+      p.counters[i].count = 0;
+    }
+  }
+
+  GRAFT_DEVICE unsigned* claims() const { return nullptr; }
+
+  GRAFT_DEVICE Unit unit(int index) const {
+    Unit unit = tiles.unit(index, p.tokens, p.hidden * kBf16 / kStepBytes / p.parts);
+    unit.group = unit.column % p.parts, unit.column /= p.parts;
+    return unit;
+  }
+
+  GRAFT_DEVICE Operands operands(const Unit& unit) const {
+    const int row = unit.column * kUnitColumns;
+    const auto* x = reinterpret_cast<const uint8_t*>(p.x);
+    return {&router, nullptr, {row, row + kBoxRows}, true,
+            x,       nullptr, p.x_stride * kBf16,    unit.group * unit.steps};
+  }
+
+  GRAFT_DEVICE int source(const Unit& unit, int row) const { return unit.first + row; }
+  GRAFT_DEVICE int target(const Unit& unit, int row) const {
+    return unit.group * p.tokens + unit.first + row;
+  }
+
+  GRAFT_DEVICE void finish(const Unit& unit, const int (&targets)[2], Sums& sums) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (targets[row] < 0) continue;
+      float* logits = p.logits + int64_t{targets[row]} * padded_experts(p) + unit.column * kUnitColumns;
+#pragma unroll
+      for (int i = 0; i < kUnitColumns / 8; ++i) {
+        reinterpret_cast<float2*>(logits)[4 * i + quad_lane()] = {sums.at(i / 16, row, i % 16, 0),
+                                                                  sums.at(i / 16, row, i % 16, 1)};
+      }
+    }
+  }
+};
+
+GRAFT_KERNEL(kProductThreads, 1) graft_grouped_logits_kernel(const __grid_constant__ LogitsWork work) {
+  run_products(work);
+}
+
+// Half a warp takes a group of 128 values. Returns the shared expert's logit.
+GRAFT_DEVICE float quantize_token(const Params& p, int token) {
+  constexpr int kTurn = 8 * kWarp, kTurnsAtOnce = 8;
+  const bf16* x = p.x + int64_t{token} * p.x_stride;
+  float logit = 0.0f;
+#pragma unroll 1
+  for (int start = lane_id() * 8; start < p.hidden; start += kTurnsAtOnce * kTurn) {
+    Pack<8> packs[kTurnsAtOnce];
+#pragma unroll
+    for (int turn = 0; turn < kTurnsAtOnce; ++turn) {
+      packs[turn] = Pack<8>::load(x + min(start + turn * kTurn, p.hidden - 8));
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurnsAtOnce; ++turn) {
+      const int column = start + turn * kTurn;
+      if (column >= p.hidden) break;
+      const Pack<8> v = packs[turn], gate = Pack<8>::load(p.shared_gate + column);
+      float largest = 0.0f;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(v[i])), logit += v[i] * gate[i];
+      const GroupScale group(largest_of_lanes<kWarp / 2>(largest));
+      const int64_t at = int64_t{token} * p.hidden + column;
+      *reinterpret_cast<uint64_t*>(p.inputs.values + at) =
+          group.pack(v[0], v[1], v[2], v[3]) | uint64_t{group.pack(v[4], v[5], v[6], v[7])} << 32;
+      if (column % kScaleBlock == 0) p.inputs.scales[at / kScaleBlock] = group.scale;
+    }
+  }
+  return sum_lanes(logit);
+}
+
+template <int kExperts>
+GRAFT_DEVICE void add_parts(const Params& p, int token, float* logits) {
+#pragma unroll
+  for (int i = 0; i < kExperts / 4 / kWarp; ++i) {
+    const int at = i * kWarp + lane_id();
+    float4 total = {};
+#pragma unroll 4
+    for (int part = 0; part < p.parts; ++part) {
+      const float* row = p.logits + (int64_t{part} * p.tokens + token) * kExperts;
+      const float4 more = reinterpret_cast<const float4*>(row)[at];
+      total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
+    }
+    reinterpret_cast<float4*>(logits)[at] = total;
+  }
+  __syncwarp();
+}
+
+// The up kernel starts on the first experts, and a batch this large chooses nearly all of them.
+GRAFT_DEVICE void prefetch_first_experts(const Params& p) {
+  constexpr int kPiece = 4096;
+  const int bytes = min(int64_t{p.variant >> 8} << 20, int64_t{2} * p.local_experts * p.width * p.hidden);
+#pragma unroll 1
+  for (int at = blockIdx.x * kPiece; at < bytes; at += gridDim.x * kPiece) {
+    prefetch_to_l2(p.up.values + at, kPiece);
+  }
+}
+
+template <int kExperts>
+GRAFT_KERNEL(kChoosingWarps * kWarp, 8) graft_grouped_choose_kernel(const Params p) {
+  let_next_kernel_start();
+  if (threadIdx.x == 0) prefetch_first_experts(p);
+  wait_for_earlier_kernels();
+  const int token = blockIdx.x * kChoosingWarps + warp_id();
+  if (token >= p.tokens) return;
+  const bool real = !(p.is_padding && p.is_padding[token]);
+  float* logits = shared_memory<float>() + warp_id() * kExperts;
+  add_parts<kExperts>(p, token, logits);
+  const Choice choice = choose<kExperts / kWarp>(logits, p.experts, p.top_k);
+  const int expert = real && lane_id() < p.top_k ? local_index(p, choice.expert) : -1;
+  const int rank = expert >= 0 ? atomicInc(&p.counters[kFirstList + expert].count, ~0u) : 0;
+
+  const float shared_logit = quantize_token(p, token);
+  if (lane_id() > p.top_k) return;
+  const int pair = lane_id() * p.tokens + token;
+  const bool is_shared = real && lane_id() == p.top_k;
+  p.pair_weights[pair] = expert >= 0 ? choice.weight : is_shared ? sigmoid(shared_logit) : 0.0f;
+  if (expert >= 0) p.lists[int64_t{expert} * p.tokens + rank] = pair;
+}
+
+const char* launch_routing(const Params& p, void* stream) {
+  const int experts = padded_experts(p);
+  LogitsWork work = {p, TokenTiles(p, experts / kUnitColumns * p.parts)};
+  const char* error = work.router.describe(p.router, p.experts, p.hidden * kBf16);
+  if (!error) error = launch_products(graft_grouped_logits_kernel, work, work.tiles.units, stream);
+  if (error) return error;
+  const auto kernel = experts == kUnitColumns ? graft_grouped_choose_kernel<kUnitColumns>
+                                              : graft_grouped_choose_kernel<kMaxExperts>;
+  const int shared_bytes = kChoosingWarps * experts * sizeof(float);
+  const Grid grid = {dim3(ceil_div(p.tokens, kChoosingWarps)), kChoosingWarps * kWarp, shared_bytes};
+  return launch(kernel, grid, p, stream);
+}
+
+const char* launch_block(const Params& p, void* stream) {
+  if (p.experts > kMaxExperts || p.top_k >= kWarp) return "too many experts or choices";
+  const char* error = launch_routing(p, stream);
+  if (!error) error = launch_up(p, stream);
+  return error ? error : launch_down(p, stream);
+}
+
+}  // namespace graft::grouped
+
+GRAFT_EXPORT(grouped_moe, graft::grouped::Params, graft::grouped::launch_block)
