@@ -21,8 +21,10 @@ struct Quantized {
 struct GroupScale {
   float scale, inverse;
 
-  GRAFT_DEVICE explicit GroupScale(float largest)
-      : scale(fmaxf(largest, 1e-10f) * (1.0f / 448)), inverse(__fdividef(1.0f, scale)) {}
+  static GRAFT_DEVICE GroupScale of(float largest) {
+    const float scale = fmaxf(largest, 1e-10f) * (1.0f / 448);
+    return {scale, __fdividef(1.0f, scale)};
+  }
 
   GRAFT_DEVICE uint32_t pack(float a, float b, float c, float d) const {
     return pack_fp8(a * inverse, b * inverse) | pack_fp8(c * inverse, d * inverse) << 16;

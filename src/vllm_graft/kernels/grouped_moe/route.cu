@@ -83,7 +83,7 @@ GRAFT_DEVICE float quantize_token(const Params& p, int token) {
       float largest = 0.0f;
 #pragma unroll
       for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(v[i])), logit += v[i] * gate[i];
-      const GroupScale group(largest_of_lanes<kWarp / 2>(largest));
+      const auto group = GroupScale::of(largest_of_lanes<kWarp / 2>(largest));
       const int64_t at = int64_t{token} * p.hidden + column;
       *reinterpret_cast<uint64_t*>(p.inputs.values + at) =
           group.pack(v[0], v[1], v[2], v[3]) | uint64_t{group.pack(v[4], v[5], v[6], v[7])} << 32;

@@ -61,7 +61,7 @@ struct UpWork {
         values[i] = __fdividef(gate * up, 1.0f + fast_exp2(-kLog2E * gate));
         largest = fmaxf(largest, fabsf(values[i]));
       }
-      const GroupScale group(largest_of_lanes<4>(largest));
+      const auto group = GroupScale::of(largest_of_lanes<4>(largest));
       const int64_t at = int64_t{targets[row]} * p.width + unit.column * kBoxRows;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -1,0 +1,131 @@
+"""One FP8 MoE block of Qwen3.6-35B-A3B at large batch: vLLM's own layer against our kernels."""
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import geometry, inputs, report
+from benchmarks.timing import graph_microseconds
+from scripts.harness import host
+from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
+from vllm_graft.kernels.moe.reference import moe_reference
+
+TOKENS = (129, 256, 512, 1024, 2048, 4096, 8192)
+_CALLS = 4  # In one graph. Each reads far more weights than L2 holds.
+_JUDGED_ROWS = 256
+_COLUMNS = {
+    "Routing": "{routing}",
+    "Tokens": "{tokens}",
+    "Stock, us": "{stock_us:.0f}",
+    "Ours, us": "{ours_us:.0f}",
+    "Ratio": "{ratio:.2f}x",
+    "Stock's error": "{stock_error:.4f}",
+    "Our error": "{ours_error:.4f}",
+    "Stock, MiB": "{stock_mib:.0f}",
+    "Ours, MiB": "{ours_mib:.0f}",
+}
+
+
+@contextlib.contextmanager
+def _stock_block(folder: Path) -> Iterator[torch.nn.Module]:
+    """The block as `mlp` of a model, with the back ends that vLLM chooses on this machine."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.model_loader.utils import configure_quant_config
+    from vllm.models.qwen3_5.nvidia import model as qwen
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    config = EngineArgs(
+        str(geometry.write_config(folder, is_fp8=True, layers=4)),
+        skip_tokenizer_init=True,
+        language_model_only=True,
+        max_model_len=256,
+    ).create_engine_config()
+    configure_quant_config(config.quant_config, qwen.Qwen3_5MoeForConditionalGeneration)
+    with set_current_vllm_config(config), contextlib.ExitStack() as stack:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        stack.callback(distributed.destroy_distributed_environment)
+        distributed.initialize_model_parallel()
+        stack.callback(distributed.destroy_model_parallel)
+        init_workspace_manager(torch.device("cuda"))
+        with set_default_torch_dtype(torch.bfloat16), torch.device("cuda"):
+            block = qwen.Qwen3NextSparseMoeBlock(config, "language_model.model.layers.0.mlp")
+            model = torch.nn.ModuleDict({"mlp": block})
+            geometry.refill(model)
+            for layer in model.modules():
+                if method := getattr(layer, "quant_method", None):
+                    method.process_weights_after_loading(layer)
+        with set_forward_context({}, config), torch.inference_mode():
+            yield model
+
+
+def _measure(call: Callable[[], torch.Tensor], reference: torch.Tensor) -> dict[str, float]:
+    """The error is the median row's, so it leaves out the tokens whose near-ties stock flips."""
+    error = call()[: len(reference)].double() - reference
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return {
+        "mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
+        "error": float((error.norm(dim=-1) / reference.norm(dim=-1)).median()),
+        "us": graph_microseconds(lambda: [call().shape for _ in range(_CALLS)], 5) / _CALLS,
+    }
+
+
+def _compare(block: Any, tokens: int) -> dict[str, float]:
+    from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
+
+    from vllm_graft.adapters.moe import weights_of
+
+    weights = weights_of(block.experts)
+    x = inputs.activations(torch.device("cuda"), tokens, weights.up.depth)
+    reference = moe_reference(x[:_JUDGED_ROWS], weights)
+    reset_workspace_manager()  # Stock keeps its largest buffers there, from call to call.
+    init_workspace_manager(x.device)
+    before = torch.cuda.memory_allocated()
+    stock = _measure(lambda: block(x), reference)
+    stock["mib"] += (torch.cuda.memory_allocated() - before) / 2**20
+    ours = _measure(lambda: grouped_moe(x, weights), reference)
+    sides = {"stock": stock, "ours": ours}
+    figures = {f"{side}_{name}": value for side in sides for name, value in sides[side].items()}
+    return figures | {"ratio": stock["us"] / ours["us"]}
+
+
+def measure_experts(batches: list[int]) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder, _stock_block(Path(folder)) as model:
+        for routing in ("uniform", "skewed"):
+            geometry.refill(model, skewed=routing == "skewed")
+            for tokens in batches:
+                yield {"routing": routing, "tokens": tokens, **_compare(model.mlp, tokens)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS, metavar="N")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    options = parser.parse_args()
+    if min(options.tokens) < 1:
+        parser.error("tokens must be positive")
+    if host.device() != "hopper":
+        sys.exit("error: the benchmarks need a Hopper GPU (H100 or H200), and none was found")
+    host.configure_environment()
+    rows = list(measure_experts(options.tokens))
+    cells = ([cell.format(**row) for cell in _COLUMNS.values()] for row in rows)
+    print(report.table(list(_COLUMNS), cells))
+    print(f"Measured on one {torch.cuda.get_device_name()}.")
+    if options.json:
+        options.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), "moe": rows}))
+
+
+if __name__ == "__main__":
+    main()
