@@ -78,13 +78,31 @@ def reference_layer(layer, x, residual, cache, slots):
     return moe_reference(x, moe.weights_of(layer.mlp.experts))
 
 
+def test_the_moe_block_takes_a_large_batch_in_fp8(decoder, bind):
+    import torch
+    from vllm.forward_context import set_forward_context
+
+    from benchmarks import inputs
+    from tests.kernels.test_grouped_moe import assert_right
+    from vllm_graft.adapters import moe
+
+    block, x = bind().mlp, inputs.activations(torch.device("cpu"), 129, 256)
+    weights = moe.weights_of(block.experts)
+    with set_forward_context({}, decoder.config, is_padding=torch.arange(129) >= 100):
+        if weights.up.is_fp8:
+            out = block(x)
+            assert_right(out[:100], x[:100], weights)
+            assert not out[100:].any()
+        else:
+            assert block.experts.graft_kernel(block.experts, x, x) is None
+
+
 def test_large_batches_go_to_stock_code(bind):
     import torch
 
     layer = bind()
     x = torch.zeros(129, 256, dtype=torch.bfloat16)
-    runner, projection = layer.mlp.experts, layer.linear_attn.in_proj_qkvz
-    assert runner.graft_kernel(runner, x, x) is None
+    projection = layer.linear_attn.in_proj_qkvz
     assert projection.quant_method.graft_kernel(projection.quant_method, projection, x) is None
     assert layer.input_layernorm.graft_kernel(layer.input_layernorm, x, x) is None
 

@@ -1,4 +1,4 @@
-"""Our MoE kernels for small batches. They take all of MoERunner.forward but its all-reduce."""
+"""Our MoE kernels. They take all of MoERunner.forward but its all-reduce."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import torch
 
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.linear import matrix_of
+from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.moe.launcher import MAX_TOKENS, moe
 from vllm_graft.kernels.moe.weights import MoeWeights
 
 KERNEL = "the MoE kernel"
-BATCHES = f"for up to {MAX_TOKENS} tokens"
+BATCHES = f"for up to {MAX_TOKENS} tokens, or any number in FP8"
 
 # The stock back ends whose weights we can read in place, and whether each puts up before gate.
 _UP_BEFORE_GATE = {"TRITON": False, "DEEPGEMM": False, "FLASHINFER_CUTLASS": True}
@@ -93,7 +94,11 @@ def _forward(
     from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
     tokens = hidden_states.shape[0]
-    if tokens > MAX_TOKENS or not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
+    if not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
         return None
-    partial = moe(hidden_states, weights_of(runner), is_padding=get_moe_padding_mask(tokens))
+    weights = weights_of(runner)
+    if tokens > MAX_TOKENS and not supports(weights):
+        return None
+    kernel = grouped_moe if tokens > MAX_TOKENS else moe
+    partial = kernel(hidden_states, weights, is_padding=get_moe_padding_mask(tokens))
     return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)

@@ -64,7 +64,6 @@ struct Params {
   int top_k;
   int parts;
   int multiprocessors;
-  int variant;
 };
 
 // Cuts all tokens into tiles, each of which makes `across` units. Tiles are as short as keeps the
@@ -92,6 +91,7 @@ struct ListTiles {
 
   static GRAFT_DEVICE ListTiles& get() { return *reinterpret_cast<ListTiles*>(&ring() + 1); }
   GRAFT_DEVICE int count() const { return starts[kMaxExperts]; }
+  GRAFT_DEVICE bool has_several(int expert) const { return lengths[expert] > kUnitRows; }
 
   GRAFT_DEVICE void build(const Params& p) {
     constexpr int kEach = kMaxExperts / kWarp;

@@ -41,7 +41,7 @@ struct DownWork {
   GRAFT_DEVICE void prepare() const {
     ListTiles::get().build(p);
     const Unit first = unit(blockIdx.x);
-    if (first.rows > 0 && !(p.variant & 16)) prefetch_unit(p.down.values, first, operands(first));
+    if (first.rows > 0) prefetch_unit(p.down.values, first, operands(first));
     wait_for_earlier_kernels();
   }
 
@@ -53,7 +53,7 @@ struct DownWork {
 
   GRAFT_DEVICE Operands operands(const Unit& unit) const {
     const int row = unit.group * p.hidden + unit.column * kUnitColumns;
-    const bool read_again = p.variant & 4 ? false : p.variant & 8 ? true : ListTiles::get().lengths[unit.group] > kUnitRows;
+    const bool read_again = ListTiles::get().has_several(unit.group);
     return {&weights, p.down.scales, {row, row + kBoxRows}, read_again,
             p.activations.values, p.activations.scales, p.width};
   }
@@ -69,9 +69,7 @@ struct DownWork {
       for (int piece = 0; piece < kPieces; ++piece) {
         uint32_t w[4];
         pack_piece(sums, row, piece, w);
-        uint4* to = piece_of(p.results, p, unit, pairs[row], piece);
-        if (p.variant & 32) store_once(reinterpret_cast<float4*>(to), {__uint_as_float(w[0]), __uint_as_float(w[1]), __uint_as_float(w[2]), __uint_as_float(w[3])});
-        else *to = {w[0], w[1], w[2], w[3]};
+        *piece_of(p.results, p, unit, pairs[row], piece) = {w[0], w[1], w[2], w[3]};
       }
     }
   }

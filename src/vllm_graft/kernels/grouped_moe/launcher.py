@@ -14,7 +14,6 @@ _UNIT_ROWS = 128
 _UNIT_COLUMNS = 256
 _COUNTER_BYTES = 32
 _ALIGNMENT = 256
-VARIANT = 0
 
 
 class _Params(ctypes.Structure):
@@ -24,7 +23,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "out counters lists pair_weights inputs input_scales"),
         *fields(ctypes.c_void_p, "activations activation_scales logits results"),
         *fields(ctypes.c_int, "x_stride tokens hidden width shared_width up_before_gate"),
-        *fields(ctypes.c_int, "experts local_experts top_k parts multiprocessors variant"),
+        *fields(ctypes.c_int, "experts local_experts top_k parts multiprocessors"),
     )
 
 
@@ -70,7 +69,6 @@ def grouped_moe(
         top_k=weights.top_k,
         parts=parts,
         multiprocessors=multiprocessors(x.device),
-        variant=VARIANT,
     )
     launch("grouped_moe", params, x.device)
     return out

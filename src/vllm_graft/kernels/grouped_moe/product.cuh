@@ -259,10 +259,10 @@ GRAFT_DEVICE void multiply_units(const Work& work) {
 #pragma unroll 1
     for (int step = 0; step < unit.steps; ++step) {
       at.wait_until_filled();
-      if (!(work.p.variant & 1)) show_stores_to_products();
+      show_stores_to_products();  // The gathered tokens.
       multiply_stage<Work::kFormat>(at, group, own_row, sums);
     }
-    if (warp * kWarpRows < unit.rows && !(work.p.variant & 2)) work.finish(unit, targets, sums);
+    if (warp * kWarpRows < unit.rows) work.finish(unit, targets, sums);
     __syncwarp();
   }
 }

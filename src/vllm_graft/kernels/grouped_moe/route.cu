@@ -110,20 +110,9 @@ GRAFT_DEVICE void add_parts(const Params& p, int token, float* logits) {
   __syncwarp();
 }
 
-// The up kernel starts on the first experts, and a batch this large chooses nearly all of them.
-GRAFT_DEVICE void prefetch_first_experts(const Params& p) {
-  constexpr int kPiece = 4096;
-  const int bytes = min(int64_t{p.variant >> 8} << 20, int64_t{2} * p.local_experts * p.width * p.hidden);
-#pragma unroll 1
-  for (int at = blockIdx.x * kPiece; at < bytes; at += gridDim.x * kPiece) {
-    prefetch_to_l2(p.up.values + at, kPiece);
-  }
-}
-
 template <int kExperts>
 GRAFT_KERNEL(kChoosingWarps * kWarp, 8) graft_grouped_choose_kernel(const Params p) {
   let_next_kernel_start();
-  if (threadIdx.x == 0) prefetch_first_experts(p);
   wait_for_earlier_kernels();
   const int token = blockIdx.x * kChoosingWarps + warp_id();
   if (token >= p.tokens) return;

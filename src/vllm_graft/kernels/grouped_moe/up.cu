@@ -37,7 +37,7 @@ struct UpWork {
               x.values, x.scales, p.hidden};
     }
     const int row = unit.group * 2 * p.width + column, gate = p.up_before_gate * p.width;
-    const bool read_again = p.variant & 4 ? false : p.variant & 8 ? true : ListTiles::get().lengths[unit.group] > kUnitRows;
+    const bool read_again = ListTiles::get().has_several(unit.group);
     return {&routed, p.up.scales, {row + gate, row + p.width - gate}, read_again,
             x.values, x.scales, p.hidden};
   }
