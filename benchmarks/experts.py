@@ -1,7 +1,6 @@
 """One FP8 MoE block of Qwen3.6-35B-A3B at large batch: vLLM's own layer against our kernels."""
 
 import argparse
-import contextlib
 import json
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks import geometry, inputs, report
+from benchmarks.blocks import stock_blocks
 from benchmarks.timing import graph_microseconds
 from scripts.harness import host
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
@@ -31,42 +31,6 @@ _COLUMNS = {
     "Stock, MiB": "{stock_mib:.0f}",
     "Ours, MiB": "{ours_mib:.0f}",
 }
-
-
-@contextlib.contextmanager
-def _stock_block(folder: Path) -> Iterator[torch.nn.Module]:
-    """The block as `mlp` of a model, with the back ends that vLLM chooses on this machine."""
-    from vllm import distributed
-    from vllm.config import set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.forward_context import set_forward_context
-    from vllm.model_executor.model_loader.utils import configure_quant_config
-    from vllm.models.qwen3_5.nvidia import model as qwen
-    from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm.v1.worker.workspace import init_workspace_manager
-
-    config = EngineArgs(
-        str(geometry.write_config(folder, is_fp8=True, layers=4)),
-        skip_tokenizer_init=True,
-        language_model_only=True,
-        max_model_len=256,
-    ).create_engine_config()
-    configure_quant_config(config.quant_config, qwen.Qwen3_5MoeForConditionalGeneration)
-    with set_current_vllm_config(config), contextlib.ExitStack() as stack:
-        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        stack.callback(distributed.destroy_distributed_environment)
-        distributed.initialize_model_parallel()
-        stack.callback(distributed.destroy_model_parallel)
-        init_workspace_manager(torch.device("cuda"))
-        with set_default_torch_dtype(torch.bfloat16), torch.device("cuda"):
-            block = qwen.Qwen3NextSparseMoeBlock(config, "language_model.model.layers.0.mlp")
-            model = torch.nn.ModuleDict({"mlp": block})
-            geometry.refill(model)
-            for layer in model.modules():
-                if method := getattr(layer, "quant_method", None):
-                    method.process_weights_after_loading(layer)
-        with set_forward_context({}, config), torch.inference_mode():
-            yield model
 
 
 def _measure(call: Callable[[], torch.Tensor], reference: torch.Tensor) -> dict[str, float]:
@@ -102,11 +66,11 @@ def _compare(block: Any, tokens: int) -> dict[str, float]:
 
 
 def measure_experts(batches: list[int]) -> Iterator[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder, _stock_block(Path(folder)) as model:
+    with tempfile.TemporaryDirectory() as folder, stock_blocks(Path(folder), is_fp8=True) as model:
         for routing in ("uniform", "skewed"):
             geometry.refill(model, skewed=routing == "skewed")
             for tokens in batches:
-                yield {"routing": routing, "tokens": tokens, **_compare(model.mlp, tokens)}
+                yield {"routing": routing, "tokens": tokens, **_compare(model[0].mlp, tokens)}
 
 
 def main() -> None:

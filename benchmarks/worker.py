@@ -1,6 +1,7 @@
 """What the benchmarks do inside vLLM's worker."""
 
 import collections
+import os
 import statistics
 from typing import Any
 
@@ -34,6 +35,15 @@ class Extension:
         _refill(self.model_runner, skewed)
 
     def memory_in_use(self) -> int:
+        """This process's, unless a container hides its id from the driver: then the card's."""
+        from vllm.third_party import pynvml
+
+        pynvml.nvmlInit()
+        uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+            if process.pid == os.getpid() and process.usedGpuMemory:
+                return int(process.usedGpuMemory)
         free, total = torch.cuda.mem_get_info()
         return total - free
 

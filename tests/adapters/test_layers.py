@@ -146,3 +146,36 @@ def test_the_head_takes_only_as_many_tokens_as_one_pass_holds(decoder):
     assert linear.takes(head, x[:8])
     assert not linear.takes(head, x)
     assert_rows_close(head.quant_method.apply(head, x[:8]), x[:8].double() @ head.weight.double().T)
+
+
+def test_flashinfer_keeps_the_bf16_batches_that_the_table_leaves_it(decoder, bind, monkeypatch):
+    import torch
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+
+    from benchmarks import inputs
+    from vllm_graft.adapters import moe
+    from vllm_graft.kernels.moe import takeover
+
+    runner = bind().mlp.experts
+    experts, x = runner.routed_experts, inputs.activations(torch.device("cpu"), 4, 256)
+    if moe.weights_of(runner).up.is_fp8:
+        pytest.skip("the rule is for BF16 experts")
+    with set_forward_context({}, decoder.config):
+        expected = runner(x, x)
+
+    backend = oracle.UnquantizedMoeBackend.FLASHINFER_CUTEDSL
+    packed, _ = oracle.convert_to_unquantized_kernel_format(
+        backend, runner.moe_config, experts.w13_weight.data, experts.w2_weight.data
+    )
+    monkeypatch.setattr(experts.quant_method, "unquantized_backend", backend)
+    monkeypatch.setattr(experts.w13_weight, "data", packed)
+    with pytest.raises(RuntimeError, match=r"FlashInfer keeps .* 2 of 8 experts, 256 x 128"):
+        bind()
+
+    table = {"2 of 8 experts, 256 x 128": [[1, 1], [3, 4]]}
+    monkeypatch.setattr(takeover, "_table", lambda _: table)
+    assert moe.bind(runner, decoder.config).startswith("for 1, 3 to 4 tokens; FlashInfer keeps")
+    with set_forward_context({}, decoder.config):
+        assert runner.graft_kernel(runner, x[:2], x[:2]) is None
+        assert torch.equal(runner.graft_kernel(runner, x, x), expected)

@@ -14,12 +14,8 @@ def test_rolled_back_drafts_stay_as_close_to_transformers_as_stocks():
 
 @pytest.fixture(scope="module", params=["fp8", "bf16"])
 def accuracy(request):
-    from vllm.utils.flashinfer import has_flashinfer
-
     from benchmarks.accuracy import measure_accuracy
 
-    if request.param == "bf16" and has_flashinfer():
-        pytest.skip("FlashInfer repacks BF16 experts, so they stay with stock code")
     return measure_accuracy(request.param == "fp8")
 
 

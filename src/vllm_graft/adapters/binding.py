@@ -1,5 +1,6 @@
 """Moves a loaded model's layers to our kernels, and says what stays with stock code, and why."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -45,16 +46,15 @@ def bind_model(model: torch.nn.Module, config: Any) -> None:
 
 def bind_layers(model: torch.nn.Module, config: Any, adapters: Iterable[Any]) -> None:
     for adapter in adapters:
-        bound = 0
+        bound: collections.Counter[str] = collections.Counter()
         for name, layer in model.named_modules():
             if adapter.covers(name, layer):
                 try:
-                    adapter.bind(layer, config)
-                    bound += 1
+                    bound[adapter.bind(layer, config) or adapter.BATCHES] += 1
                 except Unsupported as reason:
                     report_stock(adapter.KERNEL, str(reason))
-        if bound:
-            report_in_use(adapter.KERNEL, f"in {bound} layers, {adapter.BATCHES}")
+        for batches, layers in bound.items():
+            report_in_use(adapter.KERNEL, f"in {layers} layers, {batches}")
 
 
 def check_machine() -> None:

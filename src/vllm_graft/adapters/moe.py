@@ -10,13 +10,19 @@ from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.moe.launcher import MAX_TOKENS, moe
+from vllm_graft.kernels.moe.takeover import shape_name, taken_batches
 from vllm_graft.kernels.moe.weights import MoeWeights
 
 KERNEL = "the MoE kernel"
-BATCHES = f"for up to {MAX_TOKENS} tokens, or any number in FP8"
+BATCHES = f"for up to {MAX_TOKENS} tokens"
 
-# The stock back ends whose weights we can read in place, and whether each puts up before gate.
-_UP_BEFORE_GATE = {"TRITON": False, "DEEPGEMM": False, "FLASHINFER_CUTLASS": True}
+# The stock back ends whose weights we can read in place, and how each orders up and gate rows.
+_LAYOUTS: dict[str, dict[str, Any]] = {
+    "TRITON": {},
+    "DEEPGEMM": {},
+    "FLASHINFER_CUTLASS": {"up_before_gate": True},
+    "FLASHINFER_CUTEDSL": {"up_before_gate": True, "interleaved": True},
+}
 
 
 def extend(stock: dict[str, Any]) -> None:
@@ -27,14 +33,15 @@ def covers(name: str, layer: Any) -> bool:
     return type(layer).__name__ == "MoERunner"
 
 
-def bind(runner: Any, config: Any) -> None:
+def bind(runner: Any, config: Any) -> str:
     check_runner(runner, config)
     require(
         not config.aux_output_config.enable_return_routed_experts, "routed experts are returned"
     )
     require(type(runner.routed_experts).__name__ == "RoutedExperts", "experts are substituted")
-    weights_of(runner)
-    runner.graft_kernel = _forward
+    batches = check_batches(weights_of(runner))
+    runner.graft_kernel = forward
+    return batches
 
 
 def check_runner(runner: Any, config: Any) -> None:
@@ -58,6 +65,32 @@ def check_runner(runner: Any, config: Any) -> None:
     require(runner.shared_experts is not None, "the block has no shared expert of its own")
 
 
+def check_batches(weights: MoeWeights) -> str:
+    """Which batches our kernels take, for the log."""
+    if not _is_flashinfers(weights):
+        return "for every batch" if supports(weights) else BATCHES
+    runs = [
+        f"{first} to {last}" if first < last else str(first)
+        for first, last in taken_batches(weights)
+    ]
+    require(
+        bool(runs),
+        f"FlashInfer keeps BF16 experts of this shape on this card: {shape_name(weights)}",
+    )
+    return f"for {', '.join(runs)} tokens; FlashInfer keeps the other batches"
+
+
+def takes(weights: MoeWeights, tokens: int) -> bool:
+    if _is_flashinfers(weights):
+        return any(first <= tokens <= last for first, last in taken_batches(weights))
+    return tokens <= MAX_TOKENS or supports(weights)
+
+
+def _is_flashinfers(weights: MoeWeights) -> bool:
+    """Whether FlashInfer would run these BF16 experts: only its back ends put up before gate."""
+    return weights.up_before_gate and not weights.up.is_fp8
+
+
 def weights_of(runner: Any) -> MoeWeights:
     return block_weights(runner, runner.routed_experts)
 
@@ -74,7 +107,7 @@ def block_weights(runner: Any, experts: Any) -> MoeWeights:
         )
         backend = method.fp8_backend.name
         scales = (experts.w13_weight_scale_inv, experts.w2_weight_scale_inv)
-    require(backend in _UP_BEFORE_GATE, f"the {backend} back end has repacked the weights")
+    require(backend in _LAYOUTS, f"the {backend} back end has repacked the weights")
     return MoeWeights(
         router=matrix_of(runner.gate),
         up=Matrix(experts.w13_weight, scales[0]),
@@ -84,11 +117,11 @@ def block_weights(runner: Any, experts: Any) -> MoeWeights:
         shared_down=matrix_of(shared.down_proj),
         top_k=runner.moe_config.experts_per_token,
         expert_map=experts.expert_map,
-        up_before_gate=_UP_BEFORE_GATE[backend],
+        **_LAYOUTS[backend],
     )
 
 
-def _forward(
+def forward(
     runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
 ) -> torch.Tensor | None:
     from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
@@ -97,7 +130,7 @@ def _forward(
     if not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
         return None
     weights = weights_of(runner)
-    if tokens > MAX_TOKENS and not supports(weights):
+    if not takes(weights, tokens):
         return None
     kernel = grouped_moe if tokens > MAX_TOKENS else moe
     partial = kernel(hidden_states, weights, is_padding=get_moe_padding_mask(tokens))
