@@ -5,7 +5,7 @@ GRAFT_ENVIRONMENT ?= cached
 
 # What the user types reaches commands through the environment, where neither make nor the shell
 # expands it.
-TEXT := MODEL PORT ARGS VLLM TARGET BASE_IMAGE IMAGE ENGINE ABSENT REGISTRY
+TEXT := MODEL PORT ARGS VLLM TARGET BASE_IMAGE IMAGE ENGINE ABSENT REGISTRY WARMED RUN_ARGS
 $(foreach name,$(TEXT),$(eval override GRAFT_$(name) := $$(value $(name))))
 export $(addprefix GRAFT_,$(TEXT))
 unexport $(TEXT)
@@ -22,7 +22,7 @@ $(error GRAFT_ENVIRONMENT must be `cached` or `installed`)
 endif
 WITH_ARGS := scripts/with_args.sh
 
-.PHONY: help run serve test test-all prove bench stage lint lint-build format image test-image images bake push
+.PHONY: help run serve test test-all prove bench stage lint lint-build format image warm-image test-image images bake push
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -73,6 +73,9 @@ format: ## Format the Python sources and sort their imports
 
 image: ## Build the image with docker or podman [TARGET= VLLM= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
 	@$(WITH_ARGS) scripts/build_image.sh serve
+
+warm-image: ## On a GPU, add to an image what a model compiles as it starts [MODEL= ARGS= IMAGE= WARMED= RUN_ARGS= ENGINE=]
+	@$(WITH_ARGS) scripts/warm_image.sh
 
 test-image: ## Build the image with the tests added; it runs `make test` [as for image]
 	@$(WITH_ARGS) scripts/build_image.sh test

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = {"--kit": args.kit, "--python": args.python, "--site": args.site}
     options = [str(word) for option in given.items() if option[1] for word in option]
     output = Output(as_json=args.json, options=options)
-    takes_operands = args.command in ("add", "capture", "check", "rebase", "verify")
+    takes_operands = args.command in ("add", "capture", "check", "rebase", "verify", "warm")
     again = "run the command again" if takes_operands else f"run `graft {args.command}`"
     try:
         exit_code: int = args.run(args, output)

@@ -24,6 +24,7 @@ _EXAMPLES = {
     "check": ["0.35.0", "latest --markdown", "dist/vllm-0.35.0-cp38-abi3-linux_x86_64.whl"],
     "rebase": ["0.35.0", "0.23.0 --from 0.22.1", "--continue"],
     "verify": ["Qwen/Qwen3.6-35B-A3B-FP8", "/models/qwen --batches 1,4 -- --max-model-len 4096"],
+    "warm": ["Qwen/Qwen3.6-35B-A3B-FP8", "/models/qwen --output caches -- --max-num-seqs 64"],
 }
 
 
@@ -43,7 +44,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
     own = words[: words.index("--")] if "--" in words else words
     # argparse loses what follows `--` once an option has come after the model.
-    if own != words and _command_of(own) == "verify":
+    if own != words and _command_of(own) in ("verify", "warm"):
         args = parser.parse_args(own)
         args.vllm_arguments = words[len(own) + 1 :]
         return args
@@ -102,6 +103,8 @@ def build_parser() -> argparse.ArgumentParser:
     _define_prove(add("prove", summary, "[CHANGE ...]"))
     summary = "compare a model's output and speed with our kernels on and off, on this GPU"
     _define_verify(add("verify", summary, "MODEL [-- VLLM_ARGUMENT ...]"))
+    summary = "start a model once on this GPU, and keep what it compiles for later starts"
+    _define_warm(add("warm", summary, "MODEL [-- VLLM_ARGUMENT ...]"))
     return parser
 
 
@@ -202,6 +205,15 @@ def _define_verify(command: argparse.ArgumentParser) -> None:
         "--tokens", metavar="N", type=_count, default=128, help="for each request (default: 128)"
     )
     command.add_argument("--prompts", metavar="FILE", type=Path, help="your own, one on each line")
+    _add_flag(command, "-v --verbose", "show vLLM's log")
+    command.set_defaults(vllm_arguments=[])
+
+
+def _define_warm(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a name or folder, as for `vllm serve`")
+    command.add_argument(
+        "--output", metavar="DIR", type=Path, help="put the cache here, not with the install's"
+    )
     _add_flag(command, "-v --verbose", "show vLLM's log")
     command.set_defaults(vllm_arguments=[])
 

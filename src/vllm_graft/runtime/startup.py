@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import engines, front_end, ray_ranks, server, workers
+from . import compilers, engines, front_end, ray_ranks, server, workers
 from .hooks import after_import, around, watch_imports
 from .identity import installed_kit
 from .kernels import kernel_mode
@@ -20,15 +20,18 @@ def start() -> None:
     """Refuse a tree that is not whole, then tie the kit's identity into vLLM."""
     installed_kit()
     watch_imports()
+    compilers.show_bytecode()
     # A module that a release lacks is never imported, so each of its homes can be listed.
     for module, extend in {
         "vllm.envs": _register_variables,
         "vllm.engine.arg_utils": _extend_arg_utils,
+        "vllm.model_executor.models.registry": compilers.extend_registry,
         "vllm.v1.engine.core_client": front_end.extend_core_client,
         "vllm.v1.engine.core": engines.extend_core,
         "vllm.v1.executor.ray_executor_v2": ray_ranks.extend_executor,
         "vllm.v1.worker.worker_base": workers.extend_worker_base,
         "vllm.worker.worker_base": workers.extend_worker_base,
+        "vllm.v1.worker.gpu_worker": compilers.extend_gpu_worker,
         "vllm.distributed.parallel_state": workers.extend_parallel_state,
         "vllm.entrypoints.launchers.launcher": server.extend_launcher,
         "vllm.entrypoints.launcher": server.extend_launcher,

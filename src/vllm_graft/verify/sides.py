@@ -1,11 +1,7 @@
 """Runs the two sides, one after the other, and pairs their results."""
 
-import contextlib
 import json
-import os
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_graft.child import process_group, python_code, vllm_environment
 from vllm_graft.errors import refusal
 from vllm_graft.verify.judge import Comparison, compare
 
@@ -63,15 +60,14 @@ class Sides:
         folder = Path(tempfile.mkdtemp(prefix="graft-verify-"))
         task_file, result, log = (folder / name for name in ("task.json", "result.json", "log"))
         task_file.write_text(json.dumps(task))
-        environment = os.environ | {"VLLM_GRAFT_KERNELS": kernels, "VLLM_NO_USAGE_STATS": "1"}
-        if self.site:
-            paths = (str(self.site), os.environ.get("PYTHONPATH"))
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        # With -m, a vLLM checkout in the current folder would be imported in the install's place.
-        start = "import sys; del sys.path[0]; from vllm_graft.verify.job import main; main()"
-        command = [self.python, "-c", start, role, str(task_file), str(result)]
-        with log.open("w") as stream:
-            status = _run_group(command, environment, sys.stderr if self.verbose else stream)
+        environment = vllm_environment(self.site) | {"VLLM_GRAFT_KERNELS": kernels}
+        start = python_code(self.python, "from vllm_graft.verify.job import main; main()")
+        command = [*start, role, str(task_file), str(result)]
+        with (
+            log.open("w") as stream,
+            process_group(command, environment, sys.stderr if self.verbose else stream) as process,
+        ):
+            status = process.wait()
         if status or not result.exists():
             lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
             side = "stock kernels" if kernels == "0" else "our kernels"
@@ -82,20 +78,3 @@ class Sides:
         outcome = json.loads(result.read_text())
         shutil.rmtree(folder)
         return outcome
-
-
-def _run_group(command: list[str], environment: dict[str, str], output: Any) -> int:
-    """However it ends, no worker stays behind to hold the GPU."""
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    ) as process:
-        try:
-            return process.wait()
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""`graft warm`: starts a server once, and keeps what it compiled and tuned as a cache."""

@@ -1,0 +1,56 @@
+"""The requests that make a started server compile what it has left for later."""
+
+import http.client
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Triton compiles apart for a count of 1, for multiples of 16 and for the others.
+_PROMPT_TOKENS = (1, 7, 16, 100, 256, 1000, 4096, 20_000)
+_NEW_TOKENS = 8
+_SAMPLING: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
+)
+
+
+class Refused(Exception):
+    """The server answered with an error."""
+
+
+@dataclass(frozen=True)
+class Client:
+    socket_file: Path
+    key: str
+
+    def ask(self, route: str, body: Any = None) -> Any:
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+        try:
+            connection.sock.connect(str(self.socket_file))
+            connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
+            response = connection.getresponse()
+            answer = response.read()
+        finally:
+            connection.close()
+        if response.status != 200:
+            raise Refused(f"{route} answered {response.status}: {answer.decode(errors='replace')}")
+        return json.loads(answer)
+
+
+def exercise(client: Client) -> None:
+    """Each request alone, then all at once: mixed batches, and prefixes that are cached."""
+    room = client.ask("/v1/models")["data"][0]["max_model_len"] - _NEW_TOKENS
+    requests = [
+        {"prompt": [40 + (length + i) % 50 for i in range(length)], "max_tokens": _NEW_TOKENS}
+        | sampling
+        for length in sorted({min(length, room) for length in _PROMPT_TOKENS})
+        for sampling in _SAMPLING
+    ]
+    for at_once in (1, len(requests)):
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(lambda request: client.ask("/v1/completions", request), requests))
