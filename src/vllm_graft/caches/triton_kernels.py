@@ -53,8 +53,10 @@ def _compile(task: tuple[str, str]) -> str | None:
     arguments, options = call_for(variant)
     if name not in _kernels or len(arguments) != len(_kernels[name].params):
         return f"{name} is gone, or takes other arguments"
+    # By name, as an option may be one of the kernel's arguments too.
+    options |= zip(_kernels[name].arg_names, arguments, strict=True)
     try:
-        kernel = _kernels[name].run(*arguments, grid=None, warmup=True, **options)
+        kernel = _kernels[name].run(grid=None, warmup=True, **options)
     except triton.CompilationError as error:
         return f"{name} does not compile with the listed arguments: {error.error_message}"
     # Older Tritons build a launcher in C for each signature.

@@ -2,13 +2,14 @@
 
 A variant reads `*bf16:16 i32 =128 ; num_warps=4`: each argument's type, with `:16` if it is a
 multiple of 16, or `=` and its value if it is a constant; then the options that are not defaults.
+`:1` marks an integer whose alignment Triton did not look at, as when it is 1 and has a type hint.
 """
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
-_ALIGNED = ":16"
+_ALIGNED, _ONE = ":16", ":1"
 _SCALARS = {"i32": 2, "i64": 2 + 2**32, "u64": 2 + 2**63, "u1": True, "i1": True, "fp32": 0.5}
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "launch_pdl", "enable_fp_fusion")
 
@@ -30,6 +31,8 @@ def describe(source: Any, metadata: dict[str, Any]) -> str | None:
     for position, kind in enumerate(source.signature.values()):
         if kind == "constexpr":
             word = _describe_constant(source.constants[position,])
+        elif kind in ("i32", "i64") and (position,) not in source.attrs:
+            word = kind + _ONE
         elif isinstance(kind, str) and (kind[0] == "*" or kind in _SCALARS):
             word = kind + _ALIGNED * bool(source.attrs.get((position,)))
         else:
@@ -65,6 +68,8 @@ def _argument(word: str) -> Any:
         return tl.dtype(word.removeprefix("=tl."))
     if word.startswith("="):
         return json.loads(word[1:])
+    if word.endswith(_ONE):
+        return 1
     kind = word.removesuffix(_ALIGNED)
     if kind.startswith("*"):
         return _Pointer(tl.str_to_ty(kind[1:], None), 16 if kind != word else 2)

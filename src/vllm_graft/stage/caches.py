@@ -16,13 +16,17 @@ from vllm_graft.runtime.caches import MANIFEST, VARIABLE, Gpu, Manifest, caches_
 from vllm_graft.stage.targets import TargetError, find_target
 
 
+def baked_name(release: str) -> str:
+    return f"baked-{release}"
+
+
 def bake_cache(target: str, release: str, site: Path, recipe: Path, sealed: bool) -> str:
     if not (find_target(target, release).kernels and recipe.exists()):
         return f"the target {target} has nothing to bake on vLLM {release}"
     folder = caches_folder(site)
     if folder is None:
         return f"{VARIABLE} turns the caches off"
-    cache = folder / f"baked-{release}"
+    cache = folder / baked_name(release)
     (cache / MANIFEST).unlink(missing_ok=True)
     bake.bake(recipe, cache)
     if sealed:

@@ -1,0 +1,1 @@
+"""The time from starting `vllm serve` with empty caches to its first completion."""

@@ -1,0 +1,155 @@
+"""Times `vllm serve` of Qwen3.6-35B-A3B's shape from its start to its first completion.
+
+Both sides start with empty caches. Ours also has the cache that is baked without a GPU.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import geometry, report
+from benchmarks.engine import model_flags
+from benchmarks.start import events
+from scripts.harness import host
+from scripts.harness.server import ServerError, serve
+from scripts.harness.tiny_model import byte_tokenizer
+from vllm_graft.caches import bake
+from vllm_graft.child import vllm_environment
+from vllm_graft.runtime import caches
+from vllm_graft.runtime.identity import verify_tree
+from vllm_graft.stage.caches import bake_cache, baked_name
+from vllm_graft.warm.harvest import variables
+
+_RECIPES = Path(__file__).parents[2] / "src/vllm_graft/caches/recipes"
+_PROMPT = list(range(40, 140))
+_HOUR = 3600.0
+
+
+def measure(
+    model: Path, flags: list[str], environment: dict[str, str], limit: float, scratch: Path
+) -> dict[str, Any]:
+    """`seconds` is None if the server was not ready within `limit`."""
+    scratch.mkdir()
+    log, answered = scratch / "events.jsonl", None
+    empty = variables(scratch) | {"CUDA_CACHE_PATH": str(scratch / "cuda")}
+    environment = environment | empty | {events.VARIABLE: str(log)}
+    flags = ["--worker-cls=benchmarks.start.worker.TimedWorker", *flags]
+    began = time.time()
+    try:
+        with serve(model, flags, log=scratch / "log", environment=environment, timeout=limit) as s:
+            s.complete(_PROMPT, max_tokens=16)
+            answered = time.time()
+    except ServerError:
+        if time.time() - began < limit:
+            raise
+    logged = events.read(log)
+    return {
+        "seconds": answered and answered - began,
+        "limit": limit,
+        "phases": events.phases(logged, began, answered),
+        "work": events.work(logged, scratch / caches.DEEP_GEMM),
+        "events": logged,
+        "log": (scratch / "log").read_text(errors="replace"),
+    }
+
+
+def start_table(sides: dict[str, dict[str, Any]]) -> str:
+    def total(run: dict[str, Any]) -> str:
+        return f"{run['seconds']:.1f}" if run["seconds"] else f"over {run['limit']:.0f}"
+
+    def phase(run: dict[str, Any], name: str) -> str:
+        return f"{run['phases'][name]:.1f}" if name in run["phases"] else ""
+
+    def work(run: dict[str, Any], name: str) -> str:
+        return f"{sum(run['work'][name]):.1f} in {len(run['work'][name])}"
+
+    runs = list(sides.values())
+    names = dict.fromkeys(name for run in runs for name in run["phases"])
+    rows = [["To the first completion", *map(total, runs)]]
+    rows += [[name, *(phase(run, name) for run in runs)] for name in names]
+    rows += [
+        [f"Of all that: {name}", *(work(run, name) for run in runs)] for name in runs[0]["work"]
+    ]
+    return report.table(["Seconds", *map(str.capitalize, sides)], rows)
+
+
+def _only_baked(scratch: Path) -> tuple[Path, str]:
+    """A folder with the install's baked cache and no warmed one, and the install's release."""
+    spec = importlib.util.find_spec("vllm")
+    assert spec and spec.origin
+    site = Path(spec.origin).parents[1]
+    kit, folder = verify_tree(site), caches.caches_folder(site)
+    if folder is None:
+        sys.exit(f"error: {caches.VARIABLE} turns the caches off")
+    baked = folder / baked_name(kit.release)
+    if caches.objection(baked, kit.digest, kit.release, None):
+        print(bake_cache("h100", kit.release, site, bake.recipe_for(kit.release), sealed=True))
+    (scratch / "caches").mkdir()
+    (scratch / "caches" / baked.name).symlink_to(baked)
+    return scratch / "caches", kit.release
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.start", description=__doc__)
+    add = parser.add_argument
+    add("flags", nargs="*", metavar="VLLM_ARGUMENT", help="for both servers, after --")
+    add("--weights", choices=["fp8", "bf16"], default="fp8")
+    add("--layers", type=int, default=40, metavar="N")
+    add("--drafts", type=int, default=0, metavar="N", help="MTP draft tokens")
+    add("--stock-site", type=Path, metavar="DIR", help="as for `python -m benchmarks`")
+    add("--stock-limit", type=float, metavar="X", help="stop stock at X times our seconds; 0: skip")
+    add("--record", action="store_true", help="add our side's Triton kernels to the recipe")
+    add("--json", type=Path, metavar="FILE", help="also write every figure, and the logs, here")
+    options = parser.parse_args()
+    if options.layers < 4 or options.drafts < 0 or (options.stock_limit or 0) < 0:
+        parser.error("there must be 4 layers or more; drafts and the limit must not be negative")
+    if options.stock_site and not (options.stock_site / "vllm").is_dir():
+        parser.error(f"there is no vllm/ in {options.stock_site}")
+    return options
+
+
+def main() -> None:
+    options = _parse()
+    if host.device() != "hopper":
+        sys.exit("error: the benchmarks need a Hopper GPU (H100 or H200), and none was found")
+    host.configure_environment()
+    sides: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        baked, release = _only_baked(scratch)
+        model = geometry.write_config(scratch / "model", options.weights == "fp8", options.layers)
+        byte_tokenizer(geometry.VOCABULARY).save_pretrained(model)
+
+        def run(side: str, environment: dict[str, str], limit: float) -> None:
+            flags = ["--load-format=dummy", "--language-model-only", *model_flags(options.drafts)]
+            sides[side] = measure(model, flags + options.flags, environment, limit, scratch / side)
+            if options.json:
+                options.json.write_text(json.dumps(sides))
+
+        run("ours", {"VLLM_GRAFT_KERNELS": "require", caches.VARIABLE: str(baked)}, _HOUR)
+        if options.record:
+            added = events.record(sides["ours"]["events"], _RECIPES / f"{release}.json")
+            print(f"The recipe has {added} more Triton kernels.")
+        if options.stock_limit != 0:
+            limit = options.stock_limit and options.stock_limit * sides["ours"]["seconds"]
+            off = {"VLLM_GRAFT_KERNELS": "0", caches.VARIABLE: "0"}
+            run("stock", vllm_environment(options.stock_site) | off, limit or _HOUR)
+
+    print(start_table(dict(reversed(sides.items()))))
+    if stock := sides.get("stock"):
+        ratio = (stock["seconds"] or stock["limit"]) / sides["ours"]["seconds"]
+        print(f"Ours answers {'' if stock['seconds'] else 'over '}{ratio:.2f}x sooner.")
+    print(f"VLLM_DEEP_GEMM_WARMUP was {os.environ.get('VLLM_DEEP_GEMM_WARMUP', 'the default')}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ServerError as failure:
+        sys.exit(f"error: {failure}")
