@@ -17,6 +17,7 @@ OLDER_RELEASE = RELEASE in ("0.22.1", "0.10.1.1")
 _IGNORED = [
     "adapters",
     "authoring",
+    "caches",
     "benchmarks",
     "cli",
     "deploy",

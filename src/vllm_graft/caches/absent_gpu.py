@@ -28,6 +28,9 @@ def environment(scratch: Path) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "",
         "VLLM_TARGET_DEVICE": "cuda",
         "TRITON_INTERPRET": "0",
+        # Without these DeepGEMM would set up cuBLASLt, which its FP8 kernels do not use.
+        "DG_USE_PYTORCH_CUBLASLT_HANDLE": "1",
+        "DG_USE_TEMP_CUBLASLT_WORKSPACE": "1",
     }
 
 

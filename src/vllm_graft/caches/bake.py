@@ -55,7 +55,8 @@ def _main() -> None:
         print(f"  {text}", flush=True)
 
     if is_deep_gemm_supported():
-        report(f"DeepGEMM: {gemms.bake(cache / DEEP_GEMM, recipe['gemms'])} kernels")
+        largest = [gemms.Gemm(**fields) for fields in recipe["gemms"]]
+        report(f"DeepGEMM: {gemms.bake(cache / DEEP_GEMM, largest)} kernels")
     else:
         report("DeepGEMM: NOT baked: vLLM would not use it here; it needs nvcc 12.9 or later")
     compiled, faults = triton_kernels.bake(cache / TRITON, recipe["triton"])

@@ -11,7 +11,6 @@ from vllm_graft.caches.processes import in_processes
 
 _BLOCK = 128  # Of the scales.
 _SMALLEST_TILE = 16  # In tokens. DeepGEMM's choice depends only on how many tiles a batch fills.
-_MOST_TOKENS = 32_768
 
 # Tells the version, and gives an empty kernel at once.
 _QUICK_NVCC = """\
@@ -28,24 +27,19 @@ class Gemm(NamedTuple):
     inputs: int
 
 
-def bake(folder: Path, weights: Sequence[Sequence[int]]) -> int:
-    """Returns how many kernels those weight shapes need. Only the missing ones are compiled."""
+def bake(folder: Path, largest: Sequence[Gemm]) -> int:
+    """Returns how many kernels these need, with fewer tokens too. It compiles the missing ones."""
     import vllm.third_party.deep_gemm  # noqa: F401  Once, for all the processes.
 
-    os.environ |= {
-        "DG_JIT_CACHE_DIR": str(folder),
-        # Without these it would set up cuBLASLt, which these kernels do not use.
-        "DG_USE_PYTORCH_CUBLASLT_HANDLE": "1",
-        "DG_USE_TEMP_CUBLASLT_WORKSPACE": "1",
-    }
+    os.environ["DG_JIT_CACHE_DIR"] = str(folder)
     # DeepGEMM reads its variables once, so the survey needs a process of its own.
-    (needed,) = in_processes(_survey, [weights])
+    (needed,) = in_processes(_survey, [largest])
     missing = [gemm for entry, gemm in needed.items() if not (folder / "cache" / entry).exists()]
-    in_processes(_multiply, list(dict.fromkeys(missing)))
+    in_processes(multiply, list(dict.fromkeys(missing)))
     return len(needed)
 
 
-def _survey(weights: Sequence[Sequence[int]]) -> dict[str, Gemm]:
+def _survey(largest: Sequence[Gemm]) -> dict[str, Gemm]:
     """For each entry that the cache should have, a product that asks for it."""
     needed: dict[str, Gemm] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -53,15 +47,15 @@ def _survey(weights: Sequence[Sequence[int]]) -> dict[str, Gemm]:
         nvcc.write_text(_QUICK_NVCC.format(nvcc=shlex.quote(f"{os.environ['CUDA_HOME']}/bin/nvcc")))
         nvcc.chmod(0o755)
         os.environ |= {"DG_JIT_CACHE_DIR": scratch, "DG_JIT_NVCC_COMPILER": str(nvcc)}
-        for outputs, inputs in weights:
-            for tokens in range(_SMALLEST_TILE, _MOST_TOKENS + 1, _SMALLEST_TILE):
-                _multiply(gemm := Gemm(tokens, outputs, inputs))
+        for most, outputs, inputs in largest:
+            for tokens in range(_SMALLEST_TILE, most + 1, _SMALLEST_TILE):
+                multiply(gemm := Gemm(tokens, outputs, inputs))
                 for entry in os.listdir(f"{scratch}/cache"):
                     needed.setdefault(entry, gemm)
     return needed
 
 
-def _multiply(gemm: Gemm) -> None:
+def multiply(gemm: Gemm) -> None:
     """As in vLLM's warm-up, whose scales by rows also take a kernel that transposes them."""
     import torch
 

@@ -22,7 +22,7 @@ def bake(folder: Path, variants: Mapping[str, Sequence[str]]) -> tuple[int, list
     import triton
 
     os.environ |= {"TRITON_CACHE_DIR": str(folder), "TRITON_STORE_BINARY_ONLY": "1"}
-    triton.runtime.driver.set_active(_hopper_driver())
+    triton.runtime.driver.set_active(hopper_driver())
     for name in variants:
         importlib.import_module(name.partition(":")[0])
     # Many sit in wrappers of vLLM's own, out of reach by name.
@@ -35,7 +35,7 @@ def bake(folder: Path, variants: Mapping[str, Sequence[str]]) -> tuple[int, list
     return len(tasks) - len(faults), list(dict.fromkeys(faults))
 
 
-def _hopper_driver() -> Any:
+def hopper_driver() -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.driver import CudaDriver
 
