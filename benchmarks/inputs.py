@@ -1,8 +1,11 @@
 """Random kernel inputs at the sizes of trained models. Defaults are Qwen3.6-35B-A3B's shapes."""
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 
-from vllm_graft.kernels.gated_delta.layer import HEAD, TAPS, Cache, GatedDeltaWeights
+from vllm_graft.kernels.gated_delta.layer import HEAD, TAPS, Cache, GatedDeltaWeights, Sequences
 from vllm_graft.kernels.matrix import BLOCK, Matrix
 from vllm_graft.kernels.moe.weights import MoeWeights
 
@@ -71,3 +74,12 @@ def gated_delta_inputs(
     device, heads = weights.conv.device, weights.value_heads
     qkvz = activations(device, tokens, weights.channels + heads * HEAD)
     return qkvz, activations(device, tokens, 2 * heads)
+
+
+def gated_delta_sequences(
+    device: torch.device, lengths: Sequence[int], resumes: bool = False
+) -> Sequences:
+    """Sequence i has slot i + 1."""
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    slots = 1 + torch.arange(len(lengths), dtype=torch.int32, device=device)
+    return Sequences(starts, slots, torch.full_like(slots, resumes, dtype=torch.bool))

@@ -78,6 +78,7 @@ inline bool is_raised(const int* flag) {
   return true;
 }
 
+inline void leave_waiting_to_another_block() { wait_for_earlier_kernels(); }
 inline void prefetch_line(const void*) {}
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline float fast_exp2(float x) { return std::exp2(x); }

@@ -1,1 +1,1 @@
-"""One decode step of a gated-delta layer, from its projections to its normed output."""
+"""A gated-delta layer's decode step and prefill, from its projections to its normed output."""

@@ -168,8 +168,6 @@ GRAFT_DEVICE Four gated_norm(float4 out, Four gate, Four weight, float epsilon) 
   return normed;
 }
 
-GRAFT_DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
-
 template <int kTokens>
 GRAFT_KERNEL(kThreads, 2) graft_gated_delta_kernel(const GatedDeltaParams p) {
   let_next_kernel_start();

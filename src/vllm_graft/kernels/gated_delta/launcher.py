@@ -5,13 +5,13 @@ import ctypes
 import torch
 
 from vllm_graft.kernels.gated_delta.layer import (
-    HEAD,
     MAX_CLUSTER,
     Cache,
     GatedDeltaWeights,
     Requests,
+    output_for,
 )
-from vllm_graft.kernels.library import address, fields, is_dense, is_token_rows, launch, require
+from vllm_graft.kernels.library import address, fields, launch
 from vllm_graft.kernels.settings import multiprocessors
 
 
@@ -34,21 +34,17 @@ def gated_delta_decode(
     requests: Requests,
     *,
     read_state_early: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Updates the cache and returns [tokens, value heads * 128], with zeros in padded rows.
 
     With `read_state_early`, the cache and `requests` are read while earlier kernels still run.
     That is safe in a CUDA graph in which nothing before this step writes them.
     """
-    tokens, width = qkvz.shape[0], weights.value_heads * HEAD
-    require(is_token_rows(qkvz, weights.channels + width), "qkvz is not BF16 rows of q, k, v and z")
-    require(
-        is_dense(ba, torch.bfloat16, tokens, 2 * weights.value_heads),
-        "ba is not packed BF16 rows of b and a",
-    )
+    tokens = qkvz.shape[0]
     requests.check(tokens)
     cache.check(weights, requests.slots.shape[1])
-    out = qkvz.new_empty((tokens, width))
+    out = output_for(qkvz, ba, weights, out)
     params = _Params(
         *map(address, (qkvz, ba, weights.conv, weights.a_log, weights.dt_bias, weights.norm)),
         *map(address, (cache.conv, cache.state)),

@@ -1,10 +1,10 @@
-"""What a gated-delta decode step is given, and the shapes that we support."""
+"""What a gated-delta step is given, and the shapes that we support."""
 
 from dataclasses import dataclass
 
 import torch
 
-from vllm_graft.kernels.library import is_aligned, is_dense, require
+from vllm_graft.kernels.library import is_aligned, is_dense, is_token_rows, require
 
 HEAD = 128
 TAPS = 4
@@ -106,3 +106,64 @@ class Requests:
             self.accepted is None or is_dense(self.accepted, torch.int32, count),
             "accepted is not one int32 per request",
         )
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Each sequence also stores its states after so many of its tokens, in a second slot.
+
+    An offset is a multiple of 64. One of 0, or a slot id of 0 or less, asks for none.
+    """
+
+    offsets: torch.Tensor  # [sequences]
+    slots: torch.Tensor  # [sequences]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The prompts, or parts of prompts, in a batch. A slot id of 0 or less gives no state a place."""
+
+    starts: torch.Tensor  # [sequences + 1], from 0.
+    slots: torch.Tensor  # [sequences]
+    resumes: torch.Tensor  # [sequences]: whether the slot holds states to go on from.
+    checkpoints: Checkpoints | None = None
+    rows: torch.Tensor | None = None  # Where others lie between them: each token's row, in order.
+
+    def check(self) -> None:
+        count = self.slots.numel()
+        require(
+            self.slots.dtype == torch.int32 and self.slots.dim() == 1 and count > 0,
+            "the slots are not one int32 per sequence",
+        )
+        require(
+            is_dense(self.starts, torch.int32, count + 1), "starts is not int32 [sequences + 1]"
+        )
+        require(is_dense(self.resumes, torch.bool, count), "resumes is not one bool per sequence")
+        require(
+            self.checkpoints is None
+            or all(is_dense(part, torch.int32, count) for part in vars(self.checkpoints).values()),
+            "the checkpoints are not one int32 offset and slot per sequence",
+        )
+        require(
+            self.rows is None or is_dense(self.rows, torch.int64, self.rows.numel()),
+            "rows is not one int64 per token",
+        )
+
+
+def output_for(
+    qkvz: torch.Tensor, ba: torch.Tensor, weights: GatedDeltaWeights, out: torch.Tensor | None
+) -> torch.Tensor:
+    """Checks a step's inputs, and its output if the caller has one."""
+    tokens, width = qkvz.shape[0], weights.value_heads * HEAD
+    require(is_token_rows(qkvz, weights.channels + width), "qkvz is not BF16 rows of q, k, v and z")
+    require(
+        is_dense(ba, torch.bfloat16, tokens, 2 * weights.value_heads),
+        "ba is not packed BF16 rows of b and a",
+    )
+    if out is None:
+        return qkvz.new_empty((tokens, width))
+    require(
+        is_dense(out, torch.bfloat16, tokens, width) and is_aligned(out),
+        "out is not a packed BF16 row for each token",
+    )
+    return out

@@ -1,9 +1,19 @@
-"""What the gated-delta kernel computes, in FP64, one request and one token at a time."""
+"""What the gated-delta kernels compute, in FP64, one request and one token at a time."""
+
+import itertools
+from collections.abc import Iterator
 
 import torch
 from torch.nn.functional import silu, softplus
 
-from vllm_graft.kernels.gated_delta.layer import HEAD, TAPS, Cache, GatedDeltaWeights, Requests
+from vllm_graft.kernels.gated_delta.layer import (
+    HEAD,
+    TAPS,
+    Cache,
+    GatedDeltaWeights,
+    Requests,
+    Sequences,
+)
 
 
 def gated_delta_reference(
@@ -15,9 +25,6 @@ def gated_delta_reference(
 ) -> torch.Tensor:
     """Updates the cache, whose state may be FP64, and returns [tokens, value heads * 128]."""
     inputs, gates = qkvz.double().tensor_split([weights.channels], -1)
-    b, a = ba.double().chunk(2, -1)
-    betas = b.sigmoid()
-    decays = (-weights.a_log.double().exp() * softplus(a + weights.dt_bias.double())).exp()
     out = torch.zeros_like(gates).unflatten(-1, (-1, HEAD))
 
     count = len(requests.slots)
@@ -31,28 +38,76 @@ def gated_delta_reference(
         history = cache.conv[slots[0], resume : resume + TAPS - 1]
         window = torch.cat([history.double(), inputs[first:end]])
         cache.conv[slots[0], : len(window) - 1] = window[1:]
-        state = cache.state[slots[resume]].double()
-        for step, token in enumerate(range(first, end)):
-            mixed = silu((window[step : step + TAPS] * weights.conv.double().T).sum(0))
-            query, key, value = _heads(mixed, weights)
-            state = state * decays[token, :, None, None]
-            delta = betas[token, :, None] * (value - torch.einsum("hvk,hk->hv", state, key))
-            state = state + delta[:, :, None] * key[:, None, :]
-            out[token] = torch.einsum("hvk,hk->hv", state, query)
-            if slots[step] > 0:
-                cache.state[slots[step]] = state
+        states = _recur(window, ba[first:end], weights, cache.state[slots[resume]], out[first:end])
+        for slot, state in zip(slots, states, strict=False):
+            if slot > 0:
+                cache.state[slot] = state
+    return _gated_norm(out, gates, weights)
 
+
+def gated_delta_prefill_reference(
+    qkvz: torch.Tensor,
+    ba: torch.Tensor,
+    weights: GatedDeltaWeights,
+    cache: Cache,
+    sequences: Sequences,
+) -> torch.Tensor:
+    """The same for a prefill. Rows that no sequence has give zero."""
+    inputs, gates = qkvz.double().tensor_split([weights.channels], -1)
+    out = torch.zeros_like(gates).unflatten(-1, (-1, HEAD))
+
+    for index, (start, end) in enumerate(itertools.pairwise(sequences.starts.tolist())):
+        if start == end:
+            continue
+        first = start if sequences.rows is None else int(sequences.rows[start])
+        rows, slot = slice(first, first + end - start), int(sequences.slots[index])
+        history, initial = cache.conv[slot, : TAPS - 1], cache.state[slot]
+        if slot <= 0 or not sequences.resumes[index]:
+            history, initial = torch.zeros_like(history), torch.zeros_like(initial)
+        stores = [(end - start, slot)]
+        if checkpoints := sequences.checkpoints:
+            stores.append((int(checkpoints.offsets[index]), int(checkpoints.slots[index])))
+        window = torch.cat([history.double(), inputs[rows]])
+        for done, state in enumerate(_recur(window, ba[rows], weights, initial, out[rows]), 1):
+            for target in (target for offset, target in stores if offset == done and target > 0):
+                cache.conv[target, : TAPS - 1] = window[done : done + TAPS - 1]
+                cache.state[target] = state
+    return _gated_norm(out, gates, weights)
+
+
+def _recur(
+    window: torch.Tensor,
+    ba: torch.Tensor,
+    weights: GatedDeltaWeights,
+    state: torch.Tensor,
+    out: torch.Tensor,
+) -> Iterator[torch.Tensor]:
+    """Fills each token's row of `out`, and yields the state after that token."""
+    b, a = ba.double()[..., None, None].chunk(2, 1)
+    rates = -weights.a_log.double().exp()[:, None, None]
+    decays = (rates * softplus(a + weights.dt_bias.double()[:, None, None])).exp()
+    mixed = silu(sum(window[tap : tap + len(ba)] * weights.conv[:, tap] for tap in range(TAPS)))
+    steps = zip(*_heads(mixed, weights), b.sigmoid(), decays, out[..., None], strict=True)
+    for query, key, value, beta, decay, row in steps:
+        state = state * decay
+        state = state + beta * (value - state @ key) * key.mT
+        torch.matmul(state, query, out=row)
+        yield state
+
+
+def _gated_norm(out: torch.Tensor, gates: torch.Tensor, weights: GatedDeltaWeights) -> torch.Tensor:
     normed = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + weights.epsilon)
     gated = (normed * weights.norm.double()).flatten(1) * silu(gates)
     return gated.where(normed.flatten(1) != 0, 0)  # Padded rows give zero, whatever their gate.
 
 
 def _heads(mixed: torch.Tensor, weights: GatedDeltaWeights) -> tuple[torch.Tensor, ...]:
+    """The queries, keys and values, as [tokens, value heads, 128, 1]."""
     keys, values = weights.key_heads, weights.value_heads
-    query, key, value = mixed.view(-1, HEAD).split([keys, keys, values])
+    query, key, value = mixed.view(len(mixed), -1, HEAD, 1).split([keys, keys, values], 1)
     query, key = (
-        (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)).repeat_interleave(
-            values // keys, 0
+        (x * torch.rsqrt(x.square().sum(2, keepdim=True) + 1e-6)).repeat_interleave(
+            values // keys, 1
         )
         for x in (query, key)
     )

@@ -26,6 +26,7 @@ GRAFT_DEVICE int warp_count() { return blockDim.x / kWarp; }
 GRAFT_DEVICE float to_float(bf16 value) { return __uint_as_float(uint32_t{value} << 16); }
 GRAFT_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 GRAFT_DEVICE float silu(float x) { return x * sigmoid(x); }
+GRAFT_DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
 
 // Sums over each aligned group of kLanes lanes; every lane gets its group's sum.
 template <int kLanes = kWarp>

@@ -111,6 +111,9 @@ GRAFT_DEVICE bool is_raised(const int* flag) {
   return value != 0;
 }
 
+// In place of wait_for_earlier_kernels(), where flags order the reads and another block does wait.
+GRAFT_DEVICE void leave_waiting_to_another_block() {}
+
 GRAFT_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
