@@ -74,23 +74,10 @@ def gated_delta_case(layer: Any, tokens: int) -> Case:
 
     def stock() -> torch.Tensor:
         get_forward_context().attn_metadata[layer.prefix] = decode_metadata(slots)
-        mixed, gate = stock_qkvz.tensor_split([weights.channels], -1)
-        out = qkvz.new_empty((tokens, weights.value_heads * HEAD))
         serving_cache, layer.kv_cache = layer.kv_cache, stock_cache
-        layer._forward_core(mixed, *layer.split_ba(ba), out.view(tokens, -1, HEAD))
+        out = stock_gated_delta(layer, stock_qkvz, ba)
         layer.kv_cache = serving_cache
-        return layer._fused_gdn_gated_rms_norm(
-            x=out,
-            z=gate,
-            out=out,
-            out_proj=layer.out_proj,
-            weight=weights.norm,
-            eps=weights.epsilon,
-            num_v_heads=weights.value_heads,
-            head_v_dim=HEAD,
-            norm_before_gate=True,
-            activation="silu",
-        )
+        return out
 
     def reference() -> torch.Tensor:
         exact = Cache(cache.conv.clone(), cache.state.double())
@@ -102,6 +89,18 @@ def gated_delta_case(layer: Any, tokens: int) -> Case:
         reference,
         2 * tokens * cache.state[0].nbytes,
     )
+
+
+def stock_gated_delta(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor) -> torch.Tensor:
+    """Stock's way from the projections to the normed output."""
+    from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+
+    mixed, gate = qkvz.tensor_split([layer.conv1d.weight.shape[0]], -1)
+    out, heads = torch.empty_like(gate), gate.shape[1] // HEAD
+    layer._forward_core(mixed, *layer.split_ba(ba), out.view(-1, heads, HEAD))
+    norm = layer.norm
+    fused_gdn_gated_rms_norm(out, gate, norm.weight, out, norm.eps, heads, HEAD, True, "silu")
+    return out
 
 
 def decode_metadata(slots: torch.Tensor) -> GDNAttentionMetadata:

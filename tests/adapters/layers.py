@@ -1,17 +1,14 @@
 """Builds real vLLM layers without an engine."""
 
 import contextlib
-import json
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm import distributed
-from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks import geometry
+from benchmarks.standalone import engine_config, one_rank
 from tests.kernels import emulator
 
 _SMALL = {
@@ -30,39 +27,18 @@ def decoder_layer(folder, is_fp8):
     from vllm.model_executor.model_loader.utils import configure_quant_config
     from vllm.models.qwen3_5.nvidia import model
 
-    path = geometry.write_config(folder, is_fp8, layers=4) / "config.json"
-    described = json.loads(path.read_text())
-    described["text_config"] |= _SMALL
-    path.write_text(json.dumps(described))
-    config = EngineArgs(
-        str(folder),
-        skip_tokenizer_init=True,
-        language_model_only=True,
-        enforce_eager=True,
-        max_model_len=256,
-    ).create_engine_config()
+    config = engine_config(folder, is_fp8, _SMALL)
     if is_fp8:
         configure_quant_config(config.quant_config, model.Qwen3_5MoeForConditionalGeneration)
 
     emulator.load()
-    with set_current_vllm_config(config), _one_rank(folder):
+    with one_rank(config, folder):
         with set_default_torch_dtype(torch.bfloat16), _hopper_back_ends():
             layer = model.Qwen3_5DecoderLayer(
                 config, "linear_attention", "language_model.model.layers.0"
             )
         geometry.refill(layer)
         yield SimpleNamespace(layer=layer, config=config)
-
-
-@contextlib.contextmanager
-def _one_rank(folder):
-    distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-    try:
-        distributed.initialize_model_parallel()
-        yield
-    finally:
-        distributed.destroy_model_parallel()
-        distributed.destroy_distributed_environment()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from benchmarks.inputs import (
     gated_delta_sequences,
     gated_delta_weights,
 )
-from tests.kernels.checks import assert_rows_close, captured
+from tests.kernels.checks import ONE_ROUNDING, assert_rows_close, captured
 from tests.kernels.test_gated_delta import exact_copy, requests_on
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import Cache, Checkpoints
@@ -23,8 +23,7 @@ from vllm_graft.kernels.library import Unsupported
 # Ten values on a result's way are rounded to BF16: q, k, v, S, T, P, U's two factors, U and O.
 # Their errors are independent, and on average under half of the worst: 10 ** 0.5 / 2.
 ROUNDINGS = 2
-# A row whose query is nearly at right angles to the keys that it meets is small, and its error is not.
-ROUNDINGS_IN_ONE_ROW = 64
+ROUNDINGS_IN_ONE_ROW = 10
 DECAYS = {"weak": -12.0, "strong": 5.0}
 
 
@@ -33,7 +32,10 @@ def integers(device, *values):
 
 
 def assert_outputs_close(out, expected):
-    assert_rows_close(out, expected, ROUNDINGS_IN_ONE_ROW)
+    """A query at right angles to its keys gives a small row, whose error is an ordinary row's."""
+    sizes, errors = expected.norm(dim=1), (out - expected).norm(dim=1)
+    assert (errors <= ROUNDINGS_IN_ONE_ROW * ONE_ROUNDING * sizes.clamp(min=sizes.mean())).all()
+    assert not out[sizes == 0].any()
     assert_rows_close(out.flatten(), expected.flatten(), ROUNDINGS)
 
 
@@ -100,8 +102,8 @@ def test_a_fresh_sequence_never_reads_its_slot(device):
     weights = gated_delta_weights(device, 1, 1)
     cache = gated_delta_cache(weights, 2)
     cache.conv[1], cache.state[1] = torch.nan, torch.nan
-    sequences = gated_delta_sequences(device, [2])
-    check_prefill(weights, cache, sequences, gated_delta_inputs(weights, 2))
+    sequences = gated_delta_sequences(device, [40])
+    check_prefill(weights, cache, sequences, gated_delta_inputs(weights, 40))
 
 
 def test_checkpoints_hold_the_states_of_their_prefixes(device):

@@ -1,6 +1,7 @@
 """Our gated-delta kernel for batches that only decode, with drafts or without."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,38 +81,48 @@ def weights_of(layer: Any) -> GatedDeltaWeights:
 
 def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> torch.Tensor | None:
     """The whole layer on every release, or None unless the batch only decodes."""
-    requests = _decode_requests(layer)
+    context = get_forward_context()
+    # A piecewise graph is replayed for any mix of requests, whatever this batch holds.
+    if context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+        return None
+    batch = batch_of(layer)
+    requests = None if batch is None or batch.num_prefills else decoding_requests(batch)
     if requests is None:
         return None
-    ba_weights = linear_adapter.matrix_of(layer.in_proj_ba)
-    if linear_adapter.takes(layer.in_proj_qkvz, hidden_states):
-        qkvz, ba = linear(hidden_states, linear_adapter.matrix_of(layer.in_proj_qkvz), ba_weights)
-    else:
-        qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
-        (ba,) = linear(hidden_states, ba_weights)  # Last, so that the states load meanwhile.
+    qkvz, ba = project(layer, hidden_states, qkvz_input)
     normed = gated_delta_decode(
         qkvz,
         ba,
         weights_of(layer),
         Cache(*layer.kv_cache),
         requests,
-        read_state_early=get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL,
+        read_state_early=context.cudagraph_runtime_mode == CUDAGraphMode.FULL,
     )
     return layer.out_proj(normed)[0]
 
 
-def _decode_requests(layer: Any) -> Requests | None:
-    context = get_forward_context()
-    # A piecewise graph is replayed for any mix of requests, whatever this batch holds.
-    if context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
-        return None
-    by_layer = context.attn_metadata
-    batch = by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
-    if batch is None or batch.num_prefills:
-        return None
+def project(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any) -> Sequence[torch.Tensor]:
+    """qkvz and ba, for a small batch."""
+    ba_weights = linear_adapter.matrix_of(layer.in_proj_ba)
+    if linear_adapter.takes(layer.in_proj_qkvz, hidden_states):
+        return linear(hidden_states, linear_adapter.matrix_of(layer.in_proj_qkvz), ba_weights)
+    qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
+    (ba,) = linear(hidden_states, ba_weights)  # Last, so that the states load meanwhile.
+    return qkvz, ba
+
+
+def batch_of(layer: Any) -> Any:
+    """vLLM's description of this step for this layer. A profiling run has none."""
+    by_layer = get_forward_context().attn_metadata
+    return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+
+
+def decoding_requests(batch: Any) -> Requests | None:
+    """Without drafts they have the batch's first rows. With them, rows are counted among theirs."""
     if batch.spec_sequence_masks is None:
-        slots = batch.non_spec_state_indices_tensor[: batch.num_actual_tokens, None]
-        return Requests(slots) if batch.num_decodes else None
+        rows = batch.num_decodes if batch.num_prefills else batch.num_actual_tokens
+        slots = batch.non_spec_state_indices_tensor
+        return Requests(slots[:rows, None]) if batch.num_decodes else None
     if batch.num_decodes:
         return None
     count = batch.num_spec_decodes

@@ -70,14 +70,19 @@ class Barrier {
   int16_t arrivals_, missing_;
 };
 
-inline void raise_flag(int* flag) { *flag = 1; }
+inline void set_flag(int* flag, int value) { *flag = value; }
+inline int peek_flag(const int* flag) { return *flag; }
+inline void release_flag(int* flag, int value) { *flag = value; }
+inline void back_off() { emulator::yield(); }
 
 // Kernels run one after another here, so a flag that is down stays down.
-inline bool is_raised(const int* flag) {
+inline int acquire_flag(const int* flag) {
   while (!*flag) emulator::yield();
-  return true;
+  return *flag;
 }
 
+inline uint4 load_once_from_l2(const void* address) { return *static_cast<const uint4*>(address); }
+inline void store_once(uint4* address, uint4 value) { *address = value; }
 inline void leave_waiting_to_another_block() { wait_for_earlier_kernels(); }
 inline void prefetch_line(const void*) {}
 inline float fast_tanh(float x) { return std::tanh(x); }

@@ -7,7 +7,7 @@
 //   S = d(end, start) S + (d(end, t) U)' K
 //
 // prepare.cu makes Q, K, T and P, which do not depend on S, for all chunks at once. scan.cu follows
-// it through each sequence while it still runs, and takes a chunk when that chunk's flag is raised.
+// it through each sequence while it still runs, and takes a chunk when its flag says it is ready.
 #pragma once
 
 #include <common.cuh>
@@ -19,11 +19,13 @@ constexpr int kHead = 128, kChunk = 64;
 constexpr int kTaps = 4, kHistory = kTaps - 1;
 constexpr int kMaxSharing = 8;  // Value heads for one key head.
 
+enum Flag { kMissing, kReady, kTaken };
+
 // 64 x 64 BF16 values, as swizzled_operand() wants them.
 struct Tile {
   uint4 pieces[kChunk * 8];
 
-  GRAFT_DEVICE uint4& at(int row, int piece) { return pieces[row * 8 + (piece ^ row % 8)]; }
+  GRAFT_DEVICE uint4& at(int row, int piece) { return pieces[row * 8 + (piece ^ (row & 7))]; }
 };
 
 struct KeyChunk {
@@ -64,6 +66,7 @@ struct Params {
   int key_heads;
   int value_heads;
   int prepare_blocks;
+  int lead;  // How many chunks prepare.cu may be ahead of the scan.
   float epsilon;
 
   constexpr int sharing() const { return value_heads / key_heads; }
@@ -99,9 +102,24 @@ struct Sequence {
   }
 
   GRAFT_DEVICE int chunks() const { return ceil_div(length, kChunk); }
-  GRAFT_DEVICE const bf16* input(const Params& p, int token, int channel) const {
-    return p.qkvz + int64_t{first_row + token} * p.qkvz_stride + channel;
-  }
+};
+
+// One place in each of a sequence's rows. Past the sequence's end, its last token stands in.
+class Column {
+ public:
+  GRAFT_DEVICE Column(const Params& p, const Sequence& sequence, int channel)
+      : first_(reinterpret_cast<const char*>(p.qkvz + int64_t{sequence.first_row} * p.qkvz_stride + channel)),
+        row_bytes_(p.qkvz_stride * sizeof(bf16)),
+        last_(sequence.length - 1) {}
+
+  GRAFT_DEVICE uint4 load(int token) const { return load_once_from_l2(at(token)); }
+  GRAFT_DEVICE void prefetch(int token) const { prefetch_line(at(token)); }
+
+ private:
+  GRAFT_DEVICE const char* at(int token) const { return first_ + int64_t{min(token, last_)} * row_bytes_; }
+
+  const char* first_;
+  int row_bytes_, last_;
 };
 
 GRAFT_DEVICE uint4 load_piece(const bf16* address) {
@@ -119,25 +137,25 @@ GRAFT_DEVICE uint4 to_bf16(const float* x) {
 
 GRAFT_DEVICE float silu_of_twice(float half) { return half + half * fast_tanh(half); }
 
-// Eight channels of kTokens tokens, behind the three before them. Past the sequence they are zero.
+// Eight channels of kTokens tokens, behind the three before them.
 template <int kTokens>
 struct Window {
   uint4 rows[kHistory + kTokens];
 
   GRAFT_DEVICE void load(const Params& p, const Sequence& sequence, int first, int channel) {
-    const bf16* input = sequence.input(p, first - kHistory, channel);
-    if (first >= kHistory && first + kTokens <= sequence.length) {
+    const Column column(p, sequence, channel);
 #pragma unroll
-      for (int i = 0; i < kHistory + kTokens; ++i) rows[i] = load_piece(input + i * p.qkvz_stride);
+    for (int i = 0; i < kTokens; ++i) rows[kHistory + i] = column.load(first + i);
+    if (first >= kHistory) {
+#pragma unroll
+      for (int i = 0; i < kHistory; ++i) rows[i] = column.load(first - kHistory + i);
       return;
     }
     const bf16* history = p.conv_state + sequence.slot * p.conv_slot_stride + channel;
 #pragma unroll
-    for (int i = 0; i < kHistory + kTokens; ++i) {
-      const int token = first - kHistory + i;
-      const bool is_history = i < kHistory && token < 0;
-      const bf16* row = is_history ? history + (first + i) * p.channels() : input + i * p.qkvz_stride;
-      rows[i] = (is_history ? sequence.resumes : token < sequence.length) ? load_piece(row) : uint4{};
+    for (int i = 0; i < kHistory; ++i) {
+      if (first + i >= kHistory) rows[i] = column.load(first - kHistory + i);
+      else rows[i] = sequence.resumes ? load_piece(history + (first + i) * p.channels()) : uint4{};
     }
   }
 };
@@ -194,11 +212,12 @@ GRAFT_DEVICE void multiply(float (&sums)[32], const uint4* a, const Tile& tile, 
   }
 }
 
-// Starts a batch for a[64 x 128] times each token's query or key.
-GRAFT_DEVICE void start_dots(float (&sums)[32], const uint4 (&a)[8], const Tile (&halves)[2]) {
+// Starts a batch for a[64 x 128] times each token's query or key, or for one half of that depth.
+GRAFT_DEVICE void start_dots(float (&sums)[32], const uint4 (&a)[8], const Tile (&halves)[2],
+                             int first = 0, int end = 2) {
   begin_products();
-  multiply<false>(sums, a, halves[0], false);
-  multiply<false>(sums, a + 4, halves[1], true);
+#pragma unroll
+  for (int half = first; half < end; ++half) multiply<false>(sums, a + 4 * half, halves[half], half);
   commit_products();
 }
 

@@ -121,7 +121,7 @@ class Checkpoints:
 
 @dataclass(frozen=True)
 class Sequences:
-    """The prompts, or parts of prompts, in a batch. A slot id of 0 or less gives no state a place."""
+    """The prompts, or parts of prompts, in a batch. A slot id of 0 or less keeps no state."""
 
     starts: torch.Tensor  # [sequences + 1], from 0.
     slots: torch.Tensor  # [sequences]

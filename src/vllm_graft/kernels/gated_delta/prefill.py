@@ -15,6 +15,7 @@ from vllm_graft.kernels.library import address, fields, launch
 from vllm_graft.kernels.settings import multiprocessors
 
 CHUNK = 64
+_LEAD = 16  # Chunks by which the preparation may be ahead of the scan.
 # For one chunk of one head: the queries, the keys and a flag; two triangles and two rows of decays.
 _KEY_BYTES = 2 * CHUNK * HEAD * 2 + 4
 _VALUE_BYTES = 2 * CHUNK * CHUNK * 2 + 2 * CHUNK * 4
@@ -27,7 +28,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "workspace out"),
         *fields(ctypes.c_int64, "workspace_bytes conv_slot_stride state_slot_stride"),
         *fields(ctypes.c_int, "slot_count slots_stride qkvz_stride sequences chunks"),
-        *fields(ctypes.c_int, "key_heads value_heads prepare_blocks"),
+        *fields(ctypes.c_int, "key_heads value_heads prepare_blocks lead"),
         *fields(ctypes.c_float, "epsilon"),
     )
 
@@ -69,6 +70,7 @@ def gated_delta_prefill(
         key_heads=key_heads,
         value_heads=value_heads,
         prepare_blocks=_prepare_blocks(qkvz.device, value_heads),
+        lead=_LEAD,
         epsilon=weights.epsilon,
     )
     launch("gated_delta_prefill", params, qkvz.device)
@@ -76,6 +78,6 @@ def gated_delta_prefill(
 
 
 def _prepare_blocks(device: torch.device, value_heads: int) -> int:
-    """Leaves one sequence's scan a pair of multiprocessors for each head, if that is at most half."""
+    """Leaves the scan a pair of multiprocessors for each head, if that is at most half of them."""
     pairs = multiprocessors(device) // 2
     return 2 * (pairs - value_heads if 2 * value_heads <= pairs else pairs)

@@ -6,7 +6,7 @@
 
 namespace graft::prefill {
 
-constexpr int kPrepareGroups = 4;
+constexpr int kPrepareGroups = 3;
 constexpr float kLog2E = 1.4426950409f;
 // One token's decay, in bits. Less leaves nothing in FP32, and would only coarsen the running sum.
 constexpr float kLeastDecay = -40.0f;
@@ -65,14 +65,18 @@ GRAFT_DEVICE Square invert(Square n) {
   return x;
 }
 
-// Conv, SiLU and the given length, for the queries or the keys.
-GRAFT_DEVICE void make_vectors(const Params& p, const Sequence& sequence, int first, int channel,
-                               float length, Tile (&shared)[2], Tile (&global)[2]) {
-  constexpr int kTokens = 8;
-  const int piece = threadIdx.x % 16, row = threadIdx.x % kWarpgroup / 16 * kTokens;
+// Conv, SiLU and unit length. Two warps make the queries, which also get their scale, and two the keys.
+GRAFT_DEVICE void make_vectors(const Params& p, const Sequence& sequence, int first, int key_head,
+                               KeyChunk& shared, KeyChunk& global) {
+  constexpr int kTokens = 16;
+  const int piece = threadIdx.x % 16, row = threadIdx.x / 16 % 4 * kTokens, is_key = warp_in_group() / 2;
+  const int channel = (is_key * p.key_heads + key_head) * kHead + piece * 8;
+  const float length = is_key ? 1.0f : rsqrtf(kHead);
+  Tile& own = (is_key ? shared.keys : shared.queries)[piece / 8];
+  Tile& published = (is_key ? global.keys : global.queries)[piece / 8];
   Window<kTokens> window;
-  window.load(p, sequence, first + row, channel + piece * 8);
-  const Convolution convolution(p, channel + piece * 8);
+  window.load(p, sequence, first + row, channel);
+  const Convolution convolution(p, channel);
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
     float mixed[8], squares = 0.0f;
@@ -83,8 +87,8 @@ GRAFT_DEVICE void make_vectors(const Params& p, const Sequence& sequence, int fi
 #pragma unroll
     for (float& value : mixed) value *= scale;
     const uint4 packed = to_bf16(mixed);
-    shared[piece / 8].at(row + token, piece % 8) = packed;
-    global[piece / 8].at(row + token, piece % 8) = packed;
+    own.at(row + token, piece % 8) = packed;
+    published.at(row + token, piece % 8) = packed;
   }
 }
 
@@ -199,17 +203,11 @@ GRAFT_DEVICE void dot_with_keys(float (&dots)[32], Tile (&vectors)[2], const Til
 GRAFT_DEVICE void prepare_chunk(const Params& p, const Sequence& sequence, int chunk, int key_head,
                                 PrepareShared& s) {
   const int first = (chunk - sequence.first_chunk) * kChunk, first_head = key_head * p.sharing();
-  KeyChunk& vectors = *p.key_chunk(chunk, key_head);
-#pragma unroll 1
-  for (int is_key = 0; is_key < 2; ++is_key) {
-    make_vectors(p, sequence, first, (is_key * p.key_heads + key_head) * kHead,
-                 is_key ? 1.0f : rsqrtf(kHead), is_key ? s.chunk.keys : s.chunk.queries,
-                 is_key ? vectors.keys : vectors.queries);
-  }
-  for (int i = warp_in_group(); i < p.sharing(); i += 4) {
+  for (int i = (warp_in_group() + 3) % 4; i < p.sharing(); i += 4) {  // Warp 0 is busiest later.
     make_gates(p, sequence, first, first_head + i, s.log_decay[i], s.beta[i],
                *p.value_chunk(chunk, first_head + i));
   }
+  make_vectors(p, sequence, first, key_head, s.chunk, *p.key_chunk(chunk, key_head));
   show_stores_to_products();
   sync_warpgroup();
 
@@ -227,17 +225,25 @@ GRAFT_DEVICE void prepare_chunk(const Params& p, const Sequence& sequence, int c
     copy_own_rows(out.solve, s.chunk.queries[1]);
   }
   sync_warpgroup();
-  if (threadIdx.x % kWarpgroup == 0) raise_flag(p.flag(chunk, key_head));
+  if (threadIdx.x % kWarpgroup == kWarpgroup - 1) release_flag(p.flag(chunk, key_head), kReady);
 }
 
-GRAFT_DEVICE void prefetch_chunk(const Params& p, const Sequence& sequence, int task) {
-  const int thread = threadIdx.x % kWarpgroup;
-  const int token = (task / p.key_heads - sequence.first_chunk) * kChunk + thread / 2;
-  if (token >= sequence.length) return;
-  const bf16* queries = sequence.input(p, token, task % p.key_heads * kHead + thread % 2 * 64);
-  prefetch_line(queries);
-  prefetch_line(queries + p.key_heads * kHead);
-  prefetch_line(p.ba + (int64_t{sequence.first_row + token} * 2 + thread % 2) * p.value_heads);
+GRAFT_DEVICE void prefetch_chunk(const Params& p, const Sequence& sequence, int chunk, int key_head) {
+  const int thread = threadIdx.x % kWarpgroup, first = (chunk - sequence.first_chunk) * kChunk;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Column column(p, sequence, (i / 2 * p.key_heads + key_head) * kHead + thread % 4 * 32);
+    column.prefetch(first + i % 2 * 32 + thread / 4);
+  }
+}
+
+// Results that came much too early would leave L2 before the scan reads them. A scan that has
+// begun needs only earlier chunks to go on, and one that has not begun is never waited for.
+GRAFT_DEVICE void keep_pace(const Params& p, const Sequence& sequence, int chunk, int key_head) {
+  if (chunk - p.lead < sequence.first_chunk) return;
+  if (peek_flag(p.flag(chunk - p.lead, key_head)) == kTaken) return;
+  if (peek_flag(p.flag(sequence.first_chunk, key_head)) != kTaken) return;
+  while (peek_flag(p.flag(chunk - p.lead, key_head)) != kTaken) back_off();
 }
 
 // The last sequence, from this one on, whose room starts at or before the chunk.
@@ -252,10 +258,10 @@ GRAFT_DEVICE int find_sequence(const Params& p, int index, int chunk) {
 
 GRAFT_KERNEL(kPrepareGroups * kWarpgroup, 1) graft_gated_delta_prepare_kernel(const Params p) {
   const int tasks = p.chunks * p.key_heads, group = warpgroup_id();
-  // The scan starts only when the flags are down and all earlier kernels have finished.
+  // The scan starts only when the flags are reset and all earlier kernels have finished.
   wait_for_earlier_kernels();
   for (int task = blockIdx.x + threadIdx.x * gridDim.x; task < tasks; task += blockDim.x * gridDim.x) {
-    *p.flag(0, task) = 0;
+    *p.flag(0, task) = kMissing;
   }
   __threadfence();
   __syncthreads();
@@ -271,9 +277,11 @@ GRAFT_KERNEL(kPrepareGroups * kWarpgroup, 1) graft_gated_delta_prepare_kernel(co
       sequence = Sequence(p, index);
       if (chunk >= sequence.first_chunk + sequence.chunks()) continue;
     }
-    if (task < stride) prefetch_chunk(p, sequence, task);
-    prefetch_chunk(p, sequence, task + stride);
-    prepare_chunk(p, sequence, chunk, task % p.key_heads, shared_tiles<PrepareShared>()[group]);
+    const int key_head = task % p.key_heads;
+    keep_pace(p, sequence, chunk, key_head);
+    __syncwarp();
+    prefetch_chunk(p, sequence, chunk, key_head);
+    prepare_chunk(p, sequence, chunk, key_head, shared_tiles<PrepareShared>()[group]);
   }
 }
 

@@ -87,11 +87,11 @@ def _recur(
     rates = -weights.a_log.double().exp()[:, None, None]
     decays = (rates * softplus(a + weights.dt_bias.double()[:, None, None])).exp()
     mixed = silu(sum(window[tap : tap + len(ba)] * weights.conv[:, tap] for tap in range(TAPS)))
-    steps = zip(*_heads(mixed, weights), b.sigmoid(), decays, out[..., None], strict=True)
-    for query, key, value, beta, decay, row in steps:
+    steps = zip(*_heads(mixed, weights), b.sigmoid(), decays, strict=True)
+    for token, (query, key, value, beta, decay) in enumerate(steps):
         state = state * decay
         state = state + beta * (value - state @ key) * key.mT
-        torch.matmul(state, query, out=row)
+        out[token] = (state @ query)[..., 0]
         yield state
 
 

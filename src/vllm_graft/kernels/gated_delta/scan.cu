@@ -61,6 +61,11 @@ GRAFT_DEVICE uint4* tokens_in(Tile& tile, int block) {
   return &tile.at(block * 16 + lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2);
 }
 
+GRAFT_DEVICE void for_columns(const float* values, float (&spread)[32]) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) spread[i] = for_column(values, i);
+}
+
 class HalfState {
  public:
   GRAFT_DEVICE HalfState(const Params& p, const Share& share)
@@ -79,10 +84,18 @@ class HalfState {
     for (int i = 0; i < 64; i += 2) *at(slot, i) = {sums[i / 32][i % 32], sums[i / 32][i % 32 + 1]};
   }
 
-  GRAFT_DEVICE void round(int part, uint4 (&rounded)[8]) {
-    settle(sums[part]);
+  GRAFT_DEVICE void scale(float decay) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rounded[part * 4 + i] = to_bf16(sums[part] + i * 8);
+    for (int i = 0; i < 64; ++i) sums[i / 32][i % 32] *= decay;
+    settle(sums[0]);
+    settle(sums[1]);
+  }
+
+  GRAFT_DEVICE void round(uint4 (&rounded)[8]) {
+    settle(sums[0]);
+    settle(sums[1]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) rounded[i] = to_bf16(sums[i / 4] + i % 4 * 8);
     settle(rounded);
   }
 
@@ -98,89 +111,87 @@ class HalfState {
 };
 
 GRAFT_DEVICE void hand_to_norm(ScanShared& s, int chunk, const uint4 (&out)[4]) {
-  s.output_emptied[chunk % kOutputs].wait(chunk / kOutputs - 1);
+  const int place = (chunk + kOutputs) % kOutputs;
+  s.output_emptied[place].wait(max(chunk, 0) / kOutputs - 1);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) store_matrices<true>(tokens_in(s.outputs[chunk % kOutputs], i), out[i]);
-  arrive_as_warp(s.output_filled[chunk % kOutputs]);
+  for (int i = 0; i < 4; ++i) store_matrices<true>(tokens_in(s.outputs[place], i), out[i]);
+  __syncwarp();
+  if (lane_id() == 0 && chunk >= 0) s.output_filled[place].arrive();
 }
 
+GRAFT_DEVICE void round_sums(const float (&sums)[32], uint4 (&rounded)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) rounded[i] = to_bf16(sums + i * 8);
+  settle(rounded);
+}
+
+// The chain is K S', then U, then the new state. Each of the outputs' three batches goes behind one
+// of its links, and keeps the tensor cores busy until that link's sums arrive. The compiler
+// moves no arithmetic across a wait or a branch, so those stand where the chain must not be held up.
 GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
   const Checkpoint checkpoint(p, share.sequence);
   const int chunks = share.sequence.chunks();
   HalfState state(p, share);
-  uint4 rounded[8] = {};
-  state.round(0, rounded);
-  state.round(1, rounded);
-  uint4 finished[4] = {};
+  uint4 rounded[8], finished[4] = {};
+  state.round(rounded);
+  s.filled[0].wait(0);
 
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     Stage& stage = s.stages[chunk % kStages];
     const ValueChunk& matrices = stage.matrices;
-    s.filled[chunk % kStages].wait(chunk / kStages);
-    float sums[32], out[32];
+    float sums[32], out[32], from_start[32], to_end[32];
+    uint4 errors[4], updates[4], decayed[4];
     start_dots(sums, rounded, stage.vectors.keys);
-    if (chunk > 0) hand_to_norm(s, chunk - 1, finished);
-    start_dots(out, rounded, stage.vectors.queries);
-
-    uint4 errors[4];
-    float from_start[32];
 #pragma unroll
     for (int i = 0; i < 4; ++i) errors[i] = load_matrices<true>(tokens_in(stage.values, i));
-#pragma unroll
-    for (int i = 0; i < 32; ++i) from_start[i] = for_column(matrices.from_start, i);
     const float decay = matrices.from_start[kChunk - 1];
+    for_columns(matrices.from_start, from_start);
+    start_dots(out, rounded, stage.vectors.queries, 0, 1);
     finish_products<1>();
     settle(sums);
+
 #pragma unroll
     for (int i = 0; i < 32; ++i) sums[i] = element(errors[i / 8], i % 8) - from_start[i] * sums[i];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) errors[i] = to_bf16(sums + i * 8);
-    settle(errors);
+    round_sums(sums, errors);
     begin_products();
     multiply<true>(sums, errors, matrices.solve, false);
     commit_products();
-
-#pragma unroll
-    for (int i = 0; i < 64; ++i) state.sums[i / 32][i % 32] *= decay;
-    settle(state.sums[0]);
-    settle(state.sums[1]);
+    for_columns(matrices.to_end, to_end);
+    hand_to_norm(s, chunk - 1, finished);
+    start_dots(out, rounded, stage.vectors.queries, 1, 2);
+    state.scale(decay);
     finish_products<1>();
-    settle(out);
-    float to_end[32];
-#pragma unroll
-    for (int i = 0; i < 32; ++i) out[i] *= from_start[i], to_end[i] = for_column(matrices.to_end, i);
-    settle(out);
-    finish_products();
     settle(sums);
 
-    uint4 updates[4], decayed[4];
+    float scaled[32];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) updates[i] = to_bf16(sums + i * 8);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) sums[i] *= to_end[i];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) decayed[i] = to_bf16(sums + i * 8);
-    settle(updates);
-    settle(decayed);
+    for (int i = 0; i < 32; ++i) scaled[i] = sums[i] * to_end[i];
+    round_sums(scaled, decayed);
+    finish_products();
+    settle(out);
     begin_products();
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       multiply<true>(state.sums[part], decayed, stage.vectors.keys[part], true);
-      commit_products();
     }
+    commit_products();
+    if (chunk + 1 < chunks) s.filled[(chunk + 1) % kStages].wait((chunk + 1) / kStages);
+    round_sums(sums, updates);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) out[i] *= from_start[i];
+    settle(out);
+    begin_products();
     multiply<false>(out, updates, matrices.attend, true);
     commit_products();
-    finish_products<2>();
-    state.round(0, rounded);
+
     finish_products<1>();
-    state.round(1, rounded);
+    state.round(rounded);
+    if ((chunk + 1) * kChunk == checkpoint.offset) state.store(checkpoint.slot);
     finish_products();
     settle(out);
     arrive_as_warp(s.emptied[chunk % kStages]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) finished[i] = to_bf16(out + i * 8);
-    if ((chunk + 1) * kChunk == checkpoint.offset) state.store(checkpoint.slot);
+    round_sums(out, finished);
   }
   hand_to_norm(s, chunks - 1, finished);
   if (p.is_real(share.sequence.slot)) state.store(share.sequence.slot);
@@ -202,6 +213,12 @@ GRAFT_DEVICE void store_history(const Params& p, const Share& share, int end, in
   }
 }
 
+// Eight lanes bring their four rows of a later chunk as far as L2.
+GRAFT_DEVICE void prefetch_rows(const Params& p, const Sequence& sequence, int first, int channel) {
+  const int piece = threadIdx.x % 8;
+  Column(p, sequence, channel + piece % 2 * 32).prefetch(first + 3 * kChunk + piece / 2);
+}
+
 GRAFT_DEVICE void convolve_values(const Params& p, const Share& share, ScanShared& s) {
   const int piece = threadIdx.x % 8, row = threadIdx.x % kWarpgroup / 8 * kOwnTokens;
   const int channel = share.value_channel(p) + piece * 8, chunks = share.sequence.chunks();
@@ -210,6 +227,7 @@ GRAFT_DEVICE void convolve_values(const Params& p, const Share& share, ScanShare
   for (int chunk = 0; chunk < chunks; ++chunk) {
     Window<kOwnTokens> window;
     window.load(p, share.sequence, chunk * kChunk + row, channel);
+    prefetch_rows(p, share.sequence, chunk * kChunk + row, share.value_channel(p));
     s.emptied[chunk % kStages].wait(chunk / kStages - 1);
 #pragma unroll
     for (int token = 0; token < kOwnTokens; ++token) {
@@ -233,14 +251,16 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
   const int piece = threadIdx.x % 8, row = threadIdx.x % kWarpgroup / 8 * kOwnTokens;
   const Sequence& sequence = share.sequence;
   const uint4 weights = load_piece(p.norm_weight + share.half * kHalf + piece * 8);
-  const int width = p.value_heads * kHead;
-#pragma unroll 1
-  for (int chunk = 0; chunk < sequence.chunks(); ++chunk) {
-    const int first = chunk * kChunk + row, left = sequence.length - first;
-    const bf16* gate = sequence.input(p, first, share.gate_channel(p) + piece * 8);
-    uint4 gates[kOwnTokens], outputs[kOwnTokens];
+  const Column gate(p, sequence, share.gate_channel(p) + piece * 8);
+  const int64_t width = p.value_heads * kHead;
+  bf16* out = p.out + (sequence.first_row + row) * width + share.column() + piece * 8;
+  uint4 gates[kOwnTokens], outputs[kOwnTokens];
 #pragma unroll
-    for (int t = 0; t < kOwnTokens; ++t) gates[t] = t < left ? load_piece(gate + t * p.qkvz_stride) : uint4{};
+  for (int t = 0; t < kOwnTokens; ++t) gates[t] = gate.load(row + t);
+#pragma unroll 1
+  for (int chunk = 0; chunk < sequence.chunks(); ++chunk, out += kChunk * width) {
+    const int first = chunk * kChunk + row;
+    prefetch_rows(p, sequence, first, share.gate_channel(p));
     s.output_filled[chunk % kOutputs].wait(chunk / kOutputs);
 #pragma unroll
     for (int t = 0; t < kOwnTokens; ++t) outputs[t] = s.outputs[chunk % kOutputs].at(row + t, piece);
@@ -267,41 +287,36 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
       for (int i = 0; i < 8; ++i) {
         values[t][i] *= element(weights, i) * silu_of_twice(0.5f * element(gates[t], i));
       }
+      gates[t] = gate.load(first + kChunk + t);
     }
     sent.wait(chunk / 2);
     const float4 peer = peer_squares;
     const float others[kOwnTokens] = {peer.x, peer.y, peer.z, peer.w};
-    bf16* out = p.out + int64_t{sequence.first_row + first} * width + share.column() + piece * 8;
 #pragma unroll
     for (int t = 0; t < kOwnTokens; ++t) {
       const float scale = rsqrtf((squares[t] + others[t]) / kHead + p.epsilon);
 #pragma unroll
       for (float& value : values[t]) value *= scale;
-      if (t < left) *reinterpret_cast<uint4*>(out + t * width) = to_bf16(values[t]);
+      outputs[t] = to_bf16(values[t]);
+    }
+    settle(outputs);
+#pragma unroll
+    for (int t = 0; t < kOwnTokens; ++t) {
+      if (first + t < sequence.length) store_once(reinterpret_cast<uint4*>(out + t * width), outputs[t]);
     }
   }
 }
 
-GRAFT_DEVICE void prefetch_rows(const Params& p, const Sequence& sequence, int chunk, int channel) {
-#pragma unroll
-  for (int row = 0; row < kChunk; row += kWarp) {
-    const int token = chunk * kChunk + row + lane_id();
-    if (token < sequence.length) prefetch_line(sequence.input(p, token, channel));
-  }
-}
-
-// One warp brings what prepare.cu has made, and brings the other warpgroups' inputs as far as L2.
+// One warp brings what prepare.cu has made.
 GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
   const Sequence& sequence = share.sequence;
   const int key_head = share.head / p.sharing(), chunks = sequence.chunks();
   int prepared = 0;
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    prefetch_rows(p, sequence, chunk + 2, share.value_channel(p));
-    prefetch_rows(p, sequence, chunk, share.gate_channel(p));
     while (prepared == chunk) {
       const int next = chunk + lane_id();
-      const bool ready = next < chunks && is_raised(p.flag(sequence.first_chunk + next, key_head));
+      const bool ready = next < chunks && acquire_flag(p.flag(sequence.first_chunk + next, key_head)) != kMissing;
       const uint32_t missing = ~__ballot_sync(kAllLanes, ready);
       prepared += missing ? __ffs(missing) - 1 : kWarp;
     }
@@ -314,6 +329,7 @@ GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
       filled.arrive_expecting(sizeof(KeyChunk) + sizeof(ValueChunk));
       filled.copy(&stage.vectors, p.key_chunk(at, key_head), sizeof(KeyChunk));
       filled.copy(&stage.matrices, p.value_chunk(at, share.head), sizeof(ValueChunk));
+      if (share.half == 0 && share.head % p.sharing() == 0) set_flag(p.flag(at, key_head), kTaken);
     }
   }
 }

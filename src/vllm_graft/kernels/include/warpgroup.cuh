@@ -99,17 +99,35 @@ class Barrier {
   uint64_t state_;
 };
 
-// Whoever sees a raised flag may copy what was stored, by this thread or ahead of its last barrier.
-GRAFT_DEVICE void raise_flag(int* flag) {
-  asm volatile("st.release.gpu.global.s32 [%0], 1;" ::"l"(flag) : "memory");
+// Whoever acquires a released flag may copy what was stored before, also by others of its block.
+GRAFT_DEVICE void release_flag(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
-GRAFT_DEVICE bool is_raised(const int* flag) {
+GRAFT_DEVICE int acquire_flag(const int* flag) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
   asm volatile("fence.proxy.async.global;" ::: "memory");
-  return value != 0;
+  return value;
 }
+
+// These two order nothing.
+GRAFT_DEVICE void set_flag(int* flag, int value) { *static_cast<volatile int*>(flag) = value; }
+GRAFT_DEVICE int peek_flag(const int* flag) { return *static_cast<const volatile int*>(flag); }
+GRAFT_DEVICE void back_off() { __nanosleep(200); }
+
+// As load_from_l2() and load_once() together.
+GRAFT_DEVICE uint4 load_once_from_l2(const void* address) {
+  uint64_t first;
+  uint4 v;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address), "l"(first));
+  return v;
+}
+
+GRAFT_DEVICE void store_once(uint4* address, uint4 value) { __stcs(address, value); }
 
 // In place of wait_for_earlier_kernels(), where flags order the reads and another block does wait.
 GRAFT_DEVICE void leave_waiting_to_another_block() {}
