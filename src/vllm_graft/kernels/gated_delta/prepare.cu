@@ -68,27 +68,41 @@ GRAFT_DEVICE Square invert(Square n) {
 // Conv, SiLU and unit length. Two warps make the queries, which also get their scale, and two the keys.
 GRAFT_DEVICE void make_vectors(const Params& p, const Sequence& sequence, int first, int key_head,
                                KeyChunk& shared, KeyChunk& global) {
-  constexpr int kTokens = 16;
-  const int piece = threadIdx.x % 16, row = threadIdx.x / 16 % 4 * kTokens, is_key = warp_in_group() / 2;
+  constexpr int kTokens = 16, kStep = 4;
+  const int piece = threadIdx.x % 16, is_key = warp_in_group() / 2;
   const int channel = (is_key * p.key_heads + key_head) * kHead + piece * 8;
   const float length = is_key ? 1.0f : rsqrtf(kHead);
   Tile& own = (is_key ? shared.keys : shared.queries)[piece / 8];
   Tile& published = (is_key ? global.keys : global.queries)[piece / 8];
-  Window<kTokens> window;
+  int row = threadIdx.x / 16 % 4 * kTokens;
+  Window<kStep> window;
   window.load(p, sequence, first + row, channel);
+  const Column column(p, sequence, channel);
   const Convolution convolution(p, channel);
+#pragma unroll 1
+  for (int left = kTokens - kStep; left >= 0; left -= kStep, row += kStep) {
+    uint4 next[kStep] = {};
+    if (left) {
 #pragma unroll
-  for (int token = 0; token < kTokens; ++token) {
-    float mixed[8], squares = 0.0f;
-    convolution.apply(window.rows + token, mixed);
+      for (int i = 0; i < kStep; ++i) next[i] = column.load(first + row + kStep + i);
+    }
 #pragma unroll
-    for (const float value : mixed) squares += value * value;
-    const float scale = length * rsqrtf(sum_lanes<16>(squares) + 1e-6f);
+    for (int token = 0; token < kStep; ++token) {
+      float mixed[8], squares = 0.0f;
+      convolution.apply(window.rows + token, mixed);
 #pragma unroll
-    for (float& value : mixed) value *= scale;
-    const uint4 packed = to_bf16(mixed);
-    own.at(row + token, piece % 8) = packed;
-    published.at(row + token, piece % 8) = packed;
+      for (const float value : mixed) squares += value * value;
+      const float scale = length * rsqrtf(sum_lanes<16>(squares) + 1e-6f);
+#pragma unroll
+      for (float& value : mixed) value *= scale;
+      const uint4 packed = to_bf16(mixed);
+      own.at(row + token, piece % 8) = packed;
+      published.at(row + token, piece % 8) = packed;
+    }
+#pragma unroll
+    for (int i = 0; i < kHistory + kStep; ++i) {
+      window.rows[i] = i < kHistory ? window.rows[i + kStep] : next[i - kHistory];
+    }
   }
 }
 
@@ -203,7 +217,8 @@ GRAFT_DEVICE void dot_with_keys(float (&dots)[32], Tile (&vectors)[2], const Til
 GRAFT_DEVICE void prepare_chunk(const Params& p, const Sequence& sequence, int chunk, int key_head,
                                 PrepareShared& s) {
   const int first = (chunk - sequence.first_chunk) * kChunk, first_head = key_head * p.sharing();
-  for (int i = (warp_in_group() + 3) % 4; i < p.sharing(); i += 4) {  // Warp 0 is busiest later.
+  const int own = __shfl_sync(kAllLanes, warp_in_group(), 0);
+  for (int i = (own + 3) % 4; i < p.sharing(); i += 4) {  // Warp 0 is busiest later.
     make_gates(p, sequence, first, first_head + i, s.log_decay[i], s.beta[i],
                *p.value_chunk(chunk, first_head + i));
   }
@@ -240,10 +255,11 @@ GRAFT_DEVICE void prefetch_chunk(const Params& p, const Sequence& sequence, int 
 // Results that came much too early would leave L2 before the scan reads them. A scan that has
 // begun needs only earlier chunks to go on, and one that has not begun is never waited for.
 GRAFT_DEVICE void keep_pace(const Params& p, const Sequence& sequence, int chunk, int key_head) {
+  const auto is_taken = [&](int which) {
+    return __shfl_sync(kAllLanes, peek_flag(p.flag(which, key_head)), 0) == kTaken;
+  };
   if (chunk - p.lead < sequence.first_chunk) return;
-  if (peek_flag(p.flag(chunk - p.lead, key_head)) == kTaken) return;
-  if (peek_flag(p.flag(sequence.first_chunk, key_head)) != kTaken) return;
-  while (peek_flag(p.flag(chunk - p.lead, key_head)) != kTaken) back_off();
+  while (!is_taken(chunk - p.lead) && is_taken(sequence.first_chunk)) back_off();
 }
 
 // The last sequence, from this one on, whose room starts at or before the chunk.
@@ -279,7 +295,6 @@ GRAFT_KERNEL(kPrepareGroups * kWarpgroup, 1) graft_gated_delta_prepare_kernel(co
     }
     const int key_head = task % p.key_heads;
     keep_pace(p, sequence, chunk, key_head);
-    __syncwarp();
     prefetch_chunk(p, sequence, chunk, key_head);
     prepare_chunk(p, sequence, chunk, key_head, shared_tiles<PrepareShared>()[group]);
   }
