@@ -47,6 +47,11 @@ class Extension:
         free, total = torch.cuda.mem_get_info()
         return total - free
 
+    def memory_held(self) -> int:
+        """The same, once torch has given back the freed blocks that it keeps for reuse."""
+        torch.cuda.empty_cache()
+        return self.memory_in_use()
+
     def start_kernel_trace(self) -> None:
         self.kernel_trace = torch.profiler.profile(
             activities=[torch.profiler.ProfilerActivity.CUDA]

@@ -57,7 +57,7 @@ def full_server(folder: Path) -> Iterator[tuple[Server, Gauges]]:
             server,
             {
                 "host": functools.partial(resident_bytes, server.process.pid),
-                "GPU": lambda: int(call_worker(server, "memory_in_use")),
+                "GPU": lambda: int(call_worker(server, "memory_held")),
             },
         )
 
