@@ -17,12 +17,17 @@ _LAYERS, _VOCABULARY = 4, 1024
 _PROMPT_TOKENS = 40
 # Uneven lengths shrink the batch from 7 to 1, so that most steps have padded rows.
 _LENGTHS = (16, 24, 32, 40, 48, 56, 80)
+# Four run at a time. Of those that join later, the short ones fit a piecewise CUDA graph.
+_MIXED_PROMPTS = (63, 2600, 64, 65, 2, 3500, 1)
 
 
 def measure_accuracy(
-    is_fp8: bool, drafts: int = 0, stock_site: Path | None = None
+    is_fp8: bool, drafts: int = 0, stock_site: Path | None = None, mixed: bool = False
 ) -> dict[str, Any]:
-    """Each side's mean absolute error, over the whole vocabulary at each decoded position."""
+    """Each side's mean absolute error, over the whole vocabulary at each decoded position.
+
+    With `mixed`, prompts join requests that decode, and some resume from the prefix cache.
+    """
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         reference = write_checkpoint(Path(folder), is_fp8)
         runs = {
@@ -33,18 +38,18 @@ def measure_accuracy(
                 stock_site,
                 model=folder,
                 drafts=drafts,
-                kernels=side == "ours" and not drafts,
+                kernels=side == "ours" and not drafts and not mixed,
+                mixed=mixed,
             )
             for side in ("stock", "ours")
         }
         results = {side: run.result() for side, run in runs.items()}
     errors = {side: _mean_error(reference, result["requests"]) for side, result in results.items()}
-    return {"logprob_error": errors, "kernels": results["ours"]["kernels"]}
+    cached = {side: [r["cached"] for r in result["requests"]] for side, result in results.items()}
+    return {"logprob_error": errors, "kernels": results["ours"]["kernels"], "cached_tokens": cached}
 
 
-def decode(model: str, drafts: int, kernels: bool) -> dict[str, Any]:
-    from vllm import SamplingParams
-
+def decode(model: str, drafts: int, kernels: bool, mixed: bool = False) -> dict[str, Any]:
     # Random drafts would all be rejected. Accepting half of them on purpose exercises rollback.
     acceptance = {
         "rejection_sample_method": "synthetic",
@@ -52,18 +57,33 @@ def decode(model: str, drafts: int, kernels: bool) -> dict[str, Any]:
     }
     engine = start_engine(
         model,
-        batches=[1, 8],
+        batches=[1, 4, 8] if mixed else [1, 8],
         drafts=drafts,
         draft_options=acceptance,
-        max_model_len=512,
-        max_num_seqs=8,
-        max_num_batched_tokens=512,
+        max_model_len=4096 if mixed else 512,
+        max_num_seqs=4 if mixed else 8,
+        max_num_batched_tokens=4096 if mixed else 512,
         max_logprobs=_VOCABULARY,
         kv_cache_memory_bytes=2**29,
         gpu_memory_utilization=0.01,
     )
     draw = random.Random(0)
-    prompts = [draw.sample(range(_VOCABULARY), _PROMPT_TOKENS) for _ in _LENGTHS]
+    if mixed:
+        prompts = [draw.choices(range(_VOCABULARY), k=length) for length in _MIXED_PROMPTS]
+        requests = _complete(engine, prompts)
+        requests += _complete(engine, [request["tokens"] for request in requests])
+    else:
+        prompts = [draw.sample(range(_VOCABULARY), _PROMPT_TOKENS) for _ in _LENGTHS]
+        requests = _complete(engine, prompts)
+    compared = (
+        engine.collective_rpc("compare_kernels", args=([1, 8, 32], False)) if kernels else [[]]
+    )
+    return {"requests": requests, "kernels": compared[0]}
+
+
+def _complete(engine: Any, prompts: list[list[int]]) -> list[dict[str, Any]]:
+    from vllm import SamplingParams
+
     sampling = [
         SamplingParams(
             seed=n, max_tokens=n, logprobs=_VOCABULARY, ignore_eos=True, detokenize=False
@@ -71,9 +91,10 @@ def decode(model: str, drafts: int, kernels: bool) -> dict[str, Any]:
         for n in _LENGTHS
     ]
     outputs = engine.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
-    requests = [
+    return [
         {
             "tokens": [*prompt, *output.outputs[0].token_ids],
+            "cached": output.num_cached_tokens,
             "logprobs": [
                 [step[token].logprob for token in range(_VOCABULARY)]
                 for step in output.outputs[0].logprobs
@@ -81,10 +102,6 @@ def decode(model: str, drafts: int, kernels: bool) -> dict[str, Any]:
         }
         for prompt, output in zip(prompts, outputs, strict=True)
     ]
-    compared = (
-        engine.collective_rpc("compare_kernels", args=([1, 8, 32], False)) if kernels else [[]]
-    )
-    return {"requests": requests, "kernels": compared[0]}
 
 
 @torch.no_grad()
@@ -92,7 +109,7 @@ def _mean_error(reference: Any, requests: list[dict[str, Any]]) -> float:
     errors = []
     for request in requests:
         tokens = torch.tensor([request["tokens"][:-1]], device=reference.device)
-        logits = reference(tokens, use_cache=False).logits[0, _PROMPT_TOKENS - 1 :]
+        logits = reference(tokens, use_cache=False).logits[0, -len(request["logprobs"]) :]
         errors.append(logits.log_softmax(-1).cpu() - torch.tensor(request["logprobs"]))
     return float(torch.cat(errors).abs().mean())
 

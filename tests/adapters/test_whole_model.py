@@ -29,3 +29,13 @@ def test_no_kernel_is_less_accurate_than_stock(accuracy):
     assert not [
         row for row in accuracy["kernels"] if not row["ours_error"] <= 1.001 * row["stock_error"]
     ]
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_mixed_batches_and_cached_prefixes_stay_as_close_to_transformers_as_stocks(drafts):
+    from benchmarks.accuracy import measure_accuracy
+
+    result = measure_accuracy(is_fp8=True, drafts=drafts, mixed=True)
+    print(result)
+    assert any(result["cached_tokens"]["ours"])
+    assert result["logprob_error"]["ours"] <= result["logprob_error"]["stock"]

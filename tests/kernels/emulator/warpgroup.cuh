@@ -70,7 +70,6 @@ class Barrier {
   int16_t arrivals_, missing_;
 };
 
-inline void set_flag(int* flag, int value) { *flag = value; }
 inline int peek_flag(const int* flag) { return *flag; }
 inline void release_flag(int* flag, int value) { *flag = value; }
 inline void back_off() { emulator::yield(); }

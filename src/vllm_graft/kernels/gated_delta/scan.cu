@@ -329,7 +329,8 @@ GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
       filled.arrive_expecting(sizeof(KeyChunk) + sizeof(ValueChunk));
       filled.copy(&stage.vectors, p.key_chunk(at, key_head), sizeof(KeyChunk));
       filled.copy(&stage.matrices, p.value_chunk(at, share.head), sizeof(ValueChunk));
-      if (share.half == 0 && share.head % p.sharing() == 0) set_flag(p.flag(at, key_head), kTaken);
+      // Unlike a store, an addition passes the release on to blocks that look later.
+      if (share.half == 0 && share.head % p.sharing() == 0) atomicAdd(p.flag(at, key_head), kTaken - kReady);
     }
   }
 }

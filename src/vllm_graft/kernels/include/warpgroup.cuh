@@ -111,8 +111,7 @@ GRAFT_DEVICE int acquire_flag(const int* flag) {
   return value;
 }
 
-// These two order nothing.
-GRAFT_DEVICE void set_flag(int* flag, int value) { *static_cast<volatile int*>(flag) = value; }
+// Orders nothing.
 GRAFT_DEVICE int peek_flag(const int* flag) { return *static_cast<const volatile int*>(flag); }
 GRAFT_DEVICE void back_off() { __nanosleep(200); }
 
