@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +30,23 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
         return json.loads(result.read_text())
 
 
-def _model_options(drafts: int) -> dict[str, Any]:
+def _model_options(drafts: int, environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
     from vllm.utils.flashinfer import has_flashinfer
 
-    options: dict[str, Any] = {} if has_flashinfer() else {"gdn_prefill_backend": "triton"}
+    options: dict[str, Any] = {}
+    # Stock's default needs FlashInfer. On our side a named back end would replace our prefill.
+    if environment.get("VLLM_GRAFT_KERNELS") == "0" and not has_flashinfer():
+        options["gdn_prefill_backend"] = "triton"
     if drafts:
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}
     return options
 
 
-def model_flags(drafts: int = 0) -> list[str]:
+def model_flags(drafts: int = 0, environment: Mapping[str, str] = os.environ) -> list[str]:
     """For a command line: a prefill back end that this install has, and so many MTP drafts."""
     return [
         f"--{name.replace('_', '-')}={value if isinstance(value, str) else json.dumps(value)}"
-        for name, value in _model_options(drafts).items()
+        for name, value in _model_options(drafts, environment).items()
     ]
 
 

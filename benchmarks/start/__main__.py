@@ -127,7 +127,8 @@ def main() -> None:
         byte_tokenizer(geometry.VOCABULARY).save_pretrained(model)
 
         def run(side: str, environment: dict[str, str], limit: float) -> None:
-            flags = ["--load-format=dummy", "--language-model-only", *model_flags(options.drafts)]
+            flags = ["--load-format=dummy", "--language-model-only"]
+            flags += model_flags(options.drafts, environment)
             sides[side] = measure(model, flags + options.flags, environment, limit, scratch / side)
             if options.json:
                 options.json.write_text(json.dumps(sides))

@@ -31,7 +31,7 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     from benchmarks import inputs
     from benchmarks.cases import decode_metadata
     from tests.kernels.checks import assert_rows_close
-    from vllm_graft.adapters import gated_delta
+    from vllm_graft.adapters import gated_delta, gated_delta_prefill
 
     layer, cpu = bind(), torch.device("cpu")
     attention = layer.linear_attn
@@ -49,10 +49,11 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
 
     piecewise = CUDAGraphMode.PIECEWISE
     with set_forward_context(metadata, decoder.config, cudagraph_runtime_mode=piecewise):
-        assert attention.graft_kernel(attention, x) is None
+        assert gated_delta.decode(attention, x) is None
     metadata[attention.prefix].num_prefills = 1
     with set_forward_context(metadata, decoder.config):
-        assert attention.graft_kernel(attention, x) is None
+        assert gated_delta.decode(attention, x) is None
+    assert gated_delta_prefill.takes_every_batch(attention)
 
 
 def reference_layer(layer, x, residual, cache, slots):

@@ -11,11 +11,11 @@ from vllm._graft.kernels import report_in_use, report_stock
 from vllm.config import CompilationMode, get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 
-from vllm_graft.adapters import gated_delta, linear, moe, norm
+from vllm_graft.adapters import gated_delta, gated_delta_prefill, linear, moe, norm
 from vllm_graft.kernels import library
 from vllm_graft.kernels.library import Unsupported, require
 
-_ADAPTERS = (moe, gated_delta, linear, norm)
+_ADAPTERS = (moe, gated_delta, gated_delta_prefill, linear, norm)
 _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
