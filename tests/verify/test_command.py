@@ -45,9 +45,10 @@ def verify(model, *arguments, **environment):
 @pytest.mark.vllm
 @pytest.mark.parametrize("broken", [False, True])
 def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
+    import torch
+
     import vllm_graft
     from benchmarks.accuracy import write_checkpoint
-    from benchmarks.engine import model_flags
 
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     package = shutil.copytree(Path(vllm_graft.__file__).parent, tmp_path / "vllm_graft")
@@ -62,12 +63,21 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
         library = subprocess.check_output(build, cwd=spoilt.parent, text=True).strip()
         shutil.copy(library, next(package.glob("kernels/lib/*.so")))
     write_checkpoint(tmp_path / "model", is_fp8=True)
-    small = ["--max-model-len=512", "--gpu-memory-utilization=0.2"]
-    small += model_flags()
+    torch.cuda.empty_cache()
+    small = [
+        *(
+            "--max-model-len=512",
+            "--gpu-memory-utilization=0.01",
+            "--kv-cache-memory-bytes=500000000",
+        ),
+        '--kernel-config={"enable_jit_warmup": false}',
+        '--compilation-config={"cudagraph_capture_sizes": [1, 8, 32]}',
+    ]
     flags = ["--skip-tokenizer-init", "--language-model-only", *small]
-    status, report = verify(tmp_path / "model", "--batches=1,8", "--", *flags, PYTHONPATH=path)
+    status, report = verify(tmp_path / "model", "--batches=1,8,32", "--", *flags, PYTHONPATH=path)
+    print(report)
     verdicts = [row["comparison"]["verdict"] for row in report["batches"]]
-    assert (status, verdicts) == ((1, ["differs"] * 2) if broken else (0, ["agrees"] * 2))
+    assert (status, verdicts) == ((1, ["differs"] * 3) if broken else (0, ["agrees"] * 3))
 
 
 @pytest.fixture

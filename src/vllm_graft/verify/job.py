@@ -57,7 +57,7 @@ def decode_freely(engine: Any, task: dict[str, Any]) -> list[dict[str, Any]]:
 
 def follow(task: dict[str, Any]) -> dict[str, Any]:
     """With stock kernels: decodes the leader's tokens, then reads them as prompts."""
-    engine = _start(task, enable_trace_replay=True)
+    engine = _start(task, follows=True)
     runs: list[dict[str, Any]] = []
     for run in task["runs"]:
         options = [{"trace_decode_token_ids": tokens, "logprobs": 0} for tokens in run["tokens"]]
@@ -71,15 +71,20 @@ def follow(task: dict[str, Any]) -> dict[str, Any]:
     return {"runs": runs}
 
 
-def _start(task: dict[str, Any], **fixed: Any) -> Any:
+def _start(task: dict[str, Any], follows: bool = False) -> Any:
     from vllm import LLM, EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.utils.flashinfer import has_flashinfer
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="graft verify MODEL --"))
     parser.set_defaults(max_num_seqs=max(task["batches"]), disable_log_stats=True)
     given = vars(parser.parse_args(task["vllm_arguments"]))
     given |= {"model": task["model"], "worker_extension_cls": f"{__package__}.job.Extension"}
-    return LLM.from_engine_args(EngineArgs.from_cli_args(argparse.Namespace(**given | fixed)))
+    if follows:
+        given["enable_trace_replay"] = True
+    if follows and not given.get("gdn_prefill_backend") and not has_flashinfer():
+        given["gdn_prefill_backend"] = "triton"  # Stock's default on Hopper would not import.
+    return LLM.from_engine_args(EngineArgs.from_cli_args(argparse.Namespace(**given)))
 
 
 def _prompts(engine: Any, texts: list[str], count: int) -> list[list[int]]:
