@@ -1,0 +1,1 @@
+"""What gated attention does to each head before and after the attention itself."""
