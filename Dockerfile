@@ -9,15 +9,15 @@ ARG TARGET=h100
 ARG PYTHON=python3
 
 # What stock would compile at its first start, and then our kernels, come before the kit, so that a
-# change to the kit does not recompile them. BAKE=0 leaves out the former.
+# change to the kit does not recompile them. PRECOMPILE=0 leaves out the former.
 # Copied, not mounted: podman 4's layer cache does not notice a change in a mounted folder.
-ARG BAKE=1
+ARG PRECOMPILE=1
 COPY src/vllm_graft/caches /opt/vllm-graft/src/vllm_graft/caches
 COPY src/vllm_graft/child.py /opt/vllm-graft/src/vllm_graft/
 COPY src/vllm_graft/kernels/build.py /opt/vllm-graft/src/vllm_graft/kernels/
 COPY src/vllm_graft/runtime/bytecode.py src/vllm_graft/runtime/caches.py /opt/vllm-graft/src/vllm_graft/runtime/
 COPY src/vllm_graft/stage/caches.py src/vllm_graft/stage/targets.* /opt/vllm-graft/src/vllm_graft/stage/
-RUN [ "${BAKE}" = 0 ] || PYTHONPATH="/opt/vllm-graft/src${PYTHONPATH:+:$PYTHONPATH}" "${PYTHON}" -B \
+RUN [ "${PRECOMPILE}" = 0 ] || PYTHONPATH="/opt/vllm-graft/src${PYTHONPATH:+:$PYTHONPATH}" "${PYTHON}" -B \
     -m vllm_graft.stage.caches --unsealed --target "${TARGET}" --release "${VLLM_VERSION}"
 
 COPY src/vllm_graft/kernels /opt/vllm-graft/src/vllm_graft/kernels
@@ -34,7 +34,7 @@ COPY patches /opt/vllm-graft/patches
 ARG ABSENT=""
 # Importing vLLM would leave caches that only root could use and, on some bases, 125 MB of bytecode.
 RUN scratch="$(mktemp -d)" \
-    && if [ "${BAKE}" != 0 ]; then set -- --bake; fi \
+    && if [ "${PRECOMPILE}" != 0 ]; then set -- --precompile; fi \
     && TMPDIR="${scratch}" XDG_CACHE_HOME="${scratch}" PYTHONDONTWRITEBYTECODE=1 \
       /opt/vllm-graft/scripts/patch_ops.sh --python "${PYTHON}" --target "${TARGET}" \
       --absent "${ABSENT}" --compiled /opt/vllm-graft/src/vllm_graft/kernels/lib "$@" \

@@ -9,7 +9,7 @@ usage="usage: patch_ops.sh [OPTION...]
   --site DIR      the folder that holds vllm/ (default: where that interpreter finds it)
   --absent NAMES  optional packages that this vLLM lacks, separated by commas, such as deep_ep
   --compiled DIR  take the kernel library from here, if it was compiled from the same sources
-  --bake          also compile what vLLM would compile at its first start; takes minutes"
+  --precompile    also compile what vLLM would compile at its first start; takes minutes"
 
 refuse() {
   printf 'error: %s\n%s\n' "$1" "$usage" >&2
@@ -17,11 +17,11 @@ refuse() {
 }
 
 repo=$(cd "$(dirname "$0")/.." && pwd -P)
-target=h100 kit=$repo python='' site='' absent='' compiled='' bake=false
+target=h100 kit=$repo python='' site='' absent='' compiled='' precompile=false
 while (($#)); do
   case $1 in
     -h | --help) echo "$usage" && exit ;;
-    --bake) bake=true && shift && continue ;;
+    --precompile) precompile=true && shift && continue ;;
     --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
     --target | --kit | --python | --site | --absent | --compiled) (($# > 1)) || refuse "$1 needs a value" ;;
     *) refuse "unknown option: $1" ;;
@@ -87,6 +87,6 @@ stage "compile kernels" "$python" -m vllm_graft.stage.kernels \
   --target "$target" --release "$release" ${compiled:+--compiled "$compiled"}
 stage "check imports" "$python" -m vllm_graft.stage.imports \
   --kit "$kit" --site "$site" --target "$target" --absent "$absent"
-if $bake; then
+if $precompile; then
   stage "bake caches" "$python" -m vllm_graft.stage.caches --target "$target" --release "$release"
 fi

@@ -38,6 +38,13 @@ url = "http://127.0.0.1:8123/v1/completions"
 asked = u.Request(url, body, {"Content-Type": "application/json"})
 print(u.urlopen(asked).read().decode())
 """
+HOPPER_START = (ROOT / "tests/caches/hopper_start.py").read_text()
+AS_ON_A_HOPPER = """
+import os, pathlib, sys
+from vllm_graft.caches import absent_gpu
+command = [sys.executable, "-c", sys.argv[1], '{"start": {"GPU": "NVIDIA H200"}}']
+os.execve(sys.executable, command, os.environ | absent_gpu.environment(pathlib.Path("/tmp")))
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -80,7 +87,8 @@ def test_a_change_to_the_diffs_reuses_the_kernels(image, tmp_path):
     # One that does not fit ends the build early, after the step that matters.
     write_files(checkout, {"patches/new.patch": unified("vllm/envs.py", "not there\n", "new\n")})
     result = make_image(checkout, f"{image}-edited")
-    assert re.search(r"stage\.kernels .*\n--> Using cache", result.stdout), result.stdout
+    for step in ("caches", "kernels"):
+        assert re.search(rf"stage\.{step} .*\n--> Using cache", result.stdout), result.stdout
     assert result.returncode != 0
     assert "new.patch" in result.stdout
 
@@ -111,7 +119,13 @@ def test_it_serves_without_root_or_its_gpu_from_a_read_only_root(image, tmp_path
         assert answer["usage"]["completion_tokens"] == 2
         status = inside("graft", "status", "--url", "http://127.0.0.1:8123")
         assert status.returncode == 0, status.stdout
+        started = inside("python3", "-c", AS_ON_A_HOPPER, HOPPER_START)
     assert "they need a Hopper GPU" in log.read_text()
+    assert "is not used: it was made for compute capability 9.0" in log.read_text()
+    assert started.returncode == 0, started.stdout
+    found = json.loads(started.stdout.splitlines()[-1])["start"]
+    assert (found["triton_hits"], found["is_hybrid"]) == ([True], True)
+    assert (found["deep_gemm"]["shipped"], found["deep_gemm"]["compiled"]) == (1, False)
 
 
 def test_the_example_dockerfile(tmp_path):

@@ -64,4 +64,5 @@ def _main() -> None:
     for fault in faults:
         report(f"Triton: NOT baked: {fault}")
     report(f"model classes: {imports.bake_model_info(cache / MODEL_INFO, recipe['models'])}")
-    report(f"bytecode: {imports.bake_bytecode(cache, recipe['modules'])} modules that had none")
+    stored, lacking = imports.bake_bytecode(cache, recipe["modules"])
+    report(f"bytecode: {stored} of the {lacking} modules that had none")

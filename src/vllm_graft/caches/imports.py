@@ -1,13 +1,15 @@
 """What a start learns by importing: the bytecode of modules, and the abilities of model classes."""
 
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_graft.runtime import bytecode
+
+_BYTECODE_BYTES = 66 * 10**6  # What the rest leaves of the 100 MB that our layers may take.
+_BYTES_PER_FILE_IN_A_LAYER = 768
 
 
 def bake_model_info(folder: Path, architectures: Sequence[str]) -> int:
@@ -24,17 +26,19 @@ def bake_model_info(folder: Path, architectures: Sequence[str]) -> int:
     return len(architectures)
 
 
-def bake_bytecode(cache: Path, modules: Sequence[str]) -> int:
-    """Of every module imported so far or by these, unless it has a .pyc. Returns how many."""
+def bake_bytecode(cache: Path, modules: Sequence[str]) -> tuple[int, int]:
+    """Of what is imported by then. Returns how many modules fitted, and how many had no .pyc."""
     for name in modules:
-        if importlib.util.find_spec(name.partition(".")[0]):
-            importlib.import_module(name)
+        importlib.import_module(name)
     specs = [getattr(module, "__dict__", {}).get("__spec__") for module in [*sys.modules.values()]]
-    sources = {
+    sources = dict.fromkeys(
         Path(spec.origin)
         for spec in filter(None, specs)
         if spec.cached and spec.origin.endswith(".py") and not os.path.exists(spec.cached)
-    }
-    for source in sources:
-        bytecode.store(cache, source)
-    return len(sources)
+    )
+    used = 0
+    for stored, source in enumerate(sources):
+        if used > _BYTECODE_BYTES:
+            return stored, len(sources)
+        used += bytecode.store(cache, source) + _BYTES_PER_FILE_IN_A_LAYER
+    return len(sources), len(sources)

@@ -32,6 +32,8 @@ def bake(folder: Path, variants: Mapping[str, Sequence[str]]) -> tuple[int, list
     triton.runtime.cache.triton_key()  # Hashes all of Triton: once, not in each process.
     tasks = [(name, variant) for name in variants for variant in variants[name]]
     faults = [fault for fault in in_processes(_compile, tasks) if fault]
+    for unread in folder.glob("*/*.source"):
+        unread.write_bytes(b"")  # Triton asks only that it is there.
     return len(tasks) - len(faults), list(dict.fromkeys(faults))
 
 

@@ -64,10 +64,14 @@ def _start(args: Namespace, site: Path, scratch: Path, output: Output) -> caches
                 raise refusal("vLLM finds no GPU", hint)
             vllm.serve_once([args.model, *args.vllm_arguments], output.status)
         except StartFailed as error:
+            if args.verbose:
+                raise refusal(str(error), "see its output above") from None
             log.seek(0)
-            lines = log.read().splitlines()[-_LOG_LINES:]
-            hint = "see its output above" if args.verbose else "--verbose shows its whole log"
-            raise refusal("\n  ".join([str(error), *lines]), hint) from None
+            text = log.read()
+            with tempfile.NamedTemporaryFile("w", prefix="graft-warm-", delete=False) as kept:
+                kept.write(text)
+            message = "\n  ".join([str(error), *text.splitlines()[-_LOG_LINES:]])
+            raise refusal(message, f"its whole log is {kept.name}") from None
     return made
 
 

@@ -19,7 +19,8 @@ from typing import Any
 PART = "bytecode"
 
 
-def store(cache: Path, source_file: Path) -> None:
+def store(cache: Path, source_file: Path) -> int:
+    """Returns the size of the entry."""
     source = source_file.read_bytes()
     entry = _entry(cache, source)
     if not entry.exists():
@@ -28,6 +29,7 @@ def store(cache: Path, source_file: Path) -> None:
         partial = entry.with_suffix(".partial")
         partial.write_bytes(zlib.compress(marshal.dumps(code), 9))
         partial.replace(entry)
+    return entry.stat().st_size
 
 
 def read_from(caches: Sequence[Path]) -> None:

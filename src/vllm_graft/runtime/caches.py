@@ -99,7 +99,7 @@ def this_gpu() -> Gpu:
     if torch.cuda.is_initialized():
         capability, name = torch.cuda.get_device_capability(), torch.cuda.get_device_name()
     elif current_platform.is_cuda_alike() and current_platform.device_count():
-        capability = current_platform.get_device_capability()
+        capability = current_platform.get_device_capability() or ()
         name = current_platform.get_device_name()
     else:
         return Gpu("", "CPU") if current_platform.is_cpu() else NO_DEVICE

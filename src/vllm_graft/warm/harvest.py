@@ -23,6 +23,7 @@ def variables(scratch: Path) -> dict[str, str]:
 
 
 def harvest(scratch: Path, cache: Path) -> None:
+    cache.mkdir(exist_ok=True)
     for source, place in _kept(scratch):
         (cache / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, cache / place)

@@ -11,10 +11,8 @@ from typing import Any
 # Triton compiles apart for a count of 1, for multiples of 16 and for the others.
 _PROMPT_TOKENS = (1, 7, 16, 100, 256, 1000, 4096, 20_000)
 _NEW_TOKENS = 8
-_SAMPLING: tuple[dict[str, Any], ...] = (
-    {"temperature": 0},
-    {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
-)
+# Greedy, and the model's own defaults. vLLM's JIT warm-up covers the other ways to sample.
+_SAMPLING = ({"temperature": 0}, {})
 
 
 class Refused(Exception):
