@@ -12,7 +12,7 @@ from typing import Any
 _PROMPT_TOKENS = (1, 7, 16, 100, 256, 1000, 4096, 20_000)
 _NEW_TOKENS = 8
 # Greedy, and the model's own defaults. vLLM's JIT warm-up covers the other ways to sample.
-_SAMPLING = ({"temperature": 0}, {})
+_SAMPLING: tuple[dict[str, Any], ...] = ({"temperature": 0}, {})
 
 
 class Refused(Exception):
