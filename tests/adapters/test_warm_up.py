@@ -1,22 +1,36 @@
+"""vLLM's own warm-up, on its own layer, before and after our MoE kernel is bound to it."""
+
 import pytest
 
 pytestmark = pytest.mark.vllm
 
 
-def moe_block(experts, graft_kernel):
-    import torch
-    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+@pytest.fixture
+def bind(decoder):
+    from vllm_graft.adapters import moe
 
-    block, gate = torch.nn.Module(), GateLinear.__new__(GateLinear)
-    torch.nn.Module.__init__(gate)  # Its own needs a process group.
-    gate.weight = torch.empty(experts, 256, dtype=torch.bfloat16)
-    block.gate, block.graft_kernel = gate, graft_kernel
-    return block
+    runner = decoder.layer.mlp.experts
+    yield lambda: moe.bind(runner, decoder.config)
+    runner.graft_kernel = None
 
 
-def test_only_routers_that_stock_runs_are_warmed_up():
-    import torch
+def test_a_router_is_warmed_up_only_while_stock_runs_it(decoder, bind):
     from vllm.model_executor.warmup.kernel_warmup import _ll_bf16_router_shapes_from_model
 
-    model = torch.nn.Sequential(moe_block(8, graft_kernel=None), moe_block(16, graft_kernel=print))
-    assert _ll_bf16_router_shapes_from_model(model) == ((256, 8),)
+    assert _ll_bf16_router_shapes_from_model(decoder.layer) == ((256, 8),)
+    bind()
+    assert _ll_bf16_router_shapes_from_model(decoder.layer) == ()
+
+
+def test_deep_gemm_passes_over_a_shared_expert_only_if_every_batch_is_ours(
+    decoder, bind, monkeypatch
+):
+    from vllm.model_executor.warmup import deep_gemm_warmup, kernel_warmup
+
+    layer, seen = decoder.layer, []
+    monkeypatch.setattr(deep_gemm_warmup, "_deep_gemm_linear_data", seen.append)
+    bind()
+    kernel_warmup.deep_gemm_warmup(layer, 8192)
+    assert layer.linear_attn.in_proj_qkvz in seen
+    is_fp8 = decoder.config.quant_config is not None
+    assert (layer.mlp.shared_expert.down_proj in seen) == (not is_fp8)

@@ -1,15 +1,18 @@
 """What a start learns by importing: the bytecode of modules, and the abilities of model classes."""
 
+import functools
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from vllm_graft.caches.processes import in_processes
 from vllm_graft.runtime import bytecode
 
-_BYTECODE_BYTES = 66 * 10**6  # What the rest leaves of the 100 MB that our layers may take.
+_BYTECODE_BYTES = 64 * 10**6  # What the rest leaves of the 100 MB that our layers may take.
 _BYTES_PER_FILE_IN_A_LAYER = 768
+_BATCH = 500  # Modules between looks at the size.
 
 
 def bake_model_info(folder: Path, architectures: Sequence[str]) -> int:
@@ -36,9 +39,9 @@ def bake_bytecode(cache: Path, modules: Sequence[str]) -> tuple[int, int]:
         for spec in filter(None, specs)
         if spec.cached and spec.origin.endswith(".py") and not os.path.exists(spec.cached)
     )
-    used = 0
-    for stored, source in enumerate(sources):
-        if used > _BYTECODE_BYTES:
-            return stored, len(sources)
-        used += bytecode.store(cache, source) + _BYTES_PER_FILE_IN_A_LAYER
-    return len(sources), len(sources)
+    used, waiting = 0, list(sources)
+    while waiting and used < _BYTECODE_BYTES:
+        batch, waiting = waiting[:_BATCH], waiting[_BATCH:]
+        sizes = in_processes(functools.partial(bytecode.store, cache), batch)
+        used += sum(sizes) + len(batch) * _BYTES_PER_FILE_IN_A_LAYER
+    return len(sources) - len(waiting), len(sources)

@@ -7,6 +7,7 @@ build imports this file without the rest of its package.
 import _imp
 import hashlib
 import marshal
+import os
 import sys
 import zlib
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ def store(cache: Path, source_file: Path) -> int:
     if not entry.exists():
         code = compile(source, source_file, "exec", dont_inherit=True, optimize=0)
         entry.parent.mkdir(exist_ok=True)
-        partial = entry.with_suffix(".partial")
+        partial = entry.with_suffix(f".{os.getpid()}")
         partial.write_bytes(zlib.compress(marshal.dumps(code), 9))
         partial.replace(entry)
     return entry.stat().st_size

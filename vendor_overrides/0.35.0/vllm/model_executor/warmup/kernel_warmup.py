@@ -1,8 +1,9 @@
-# Description: Do not compile router kernels for batches that our MoE kernel takes
-#  Stock compiles CuTe-DSL kernels for 1 to 16 tokens at every start, and no cache keeps them.
+# Description: Do not warm up stock's kernels for the MoE blocks that our kernels run
+#  Stock compiles the router's CuTe-DSL kernels at every start, and at the first one about fifty
+#  DeepGEMM kernels for the shared expert.
 # Kind: feature
 # Upstream: none; the kernels are this kit's own
-# Proof: tests/adapters/test_warm_up.py::test_only_routers_that_stock_runs_are_warmed_up
+# Proof: tests/adapters/test_warm_up.py::test_a_router_is_warmed_up_only_while_stock_runs_it
 from vllm._graft import run_stock
 from vllm._graft.kernels import attach
 
