@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, start_engine
+from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, is_default_release, start_engine
 
 _WARM_UP, _WINDOW, _WINDOWS = 12, 32, 3  # In steps.
 _STEPS = _WARM_UP + _WINDOWS * _WINDOW + 1
@@ -33,6 +33,8 @@ def measure_decode(
     kernels: bool = False,
 ) -> dict[str, Any]:
     """Each run names its `context`, `routing` and `batches`. `traces` are batches of the last."""
+    if kernels and not is_default_release():
+        raise SystemExit("error: --kernels compares single layers of vLLM 0.35.0 alone")
     batches = sorted({batch for run in runs for batch in run["batches"]})
     timed = [batch for batch in batches if batch <= _MOST_KERNEL_TOKENS]
     chunk = max(512, *prefills, *(run["context"] for run in runs))

@@ -30,12 +30,20 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
         return json.loads(result.read_text())
 
 
+def is_default_release() -> bool:
+    """0.22.1 has no JIT warm-up and no prefill of ours, and cases.py does not know its layers."""
+    from vllm.config import KernelConfig
+
+    return hasattr(KernelConfig, "enable_jit_warmup")
+
+
 def _model_options(drafts: int, environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
     from vllm.utils.flashinfer import has_flashinfer
 
     options: dict[str, Any] = {}
     # Stock's default needs FlashInfer. On our side a named back end would replace our prefill.
-    if environment.get("VLLM_GRAFT_KERNELS") == "0" and not has_flashinfer():
+    has_our_prefill = environment.get("VLLM_GRAFT_KERNELS") != "0" and is_default_release()
+    if not has_our_prefill and not has_flashinfer():
         options["gdn_prefill_backend"] = "triton"
     if drafts:
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}
@@ -63,9 +71,10 @@ def start_engine(
     options |= _model_options(drafts)
     if drafts:
         options["speculative_config"] |= draft_options or {}
+    if is_default_release():
+        options["kernel_config"] = {"enable_jit_warmup": False}  # Each job warms up what it times.
     return LLM(
         model,
-        kernel_config={"enable_jit_warmup": False},  # Each job warms up what it measures.
         worker_extension_cls="benchmarks.worker.Extension",
         compilation_config={"cudagraph_capture_sizes": [batch * (1 + drafts) for batch in batches]},
         **{"skip_tokenizer_init": True, "language_model_only": True} | options,

@@ -22,7 +22,8 @@ class RefillingWorker(Worker):
 
 
 def _refill(runner: Any, skewed: bool) -> None:
-    for owner in filter(None, (getattr(runner, "speculator", None), runner)):
+    drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+    for owner in filter(None, (drafter, runner)):
         geometry.refill(owner.model, skewed)
     torch.cuda.empty_cache()
 

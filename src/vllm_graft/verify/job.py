@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from vllm_graft.verify import forcing
+
 _MIN_REQUESTS = 8
 _RANDOM_PROMPT_TOKENS = 16
 
@@ -23,9 +25,11 @@ class Extension:
 
         return settled_outcomes()
 
+    def graft_start_forcing_tokens(self) -> None:
+        forcing.start(self.model_runner)
+
     def graft_stop_forcing_tokens(self) -> None:
-        """Forcing costs a launch in every step, which would count against stock's speed."""
-        self.model_runner.sampler.trace_replay_state = None
+        forcing.stop(self.model_runner)
 
 
 def lead(task: dict[str, Any]) -> dict[str, Any]:
@@ -58,9 +62,10 @@ def decode_freely(engine: Any, task: dict[str, Any]) -> list[dict[str, Any]]:
 def follow(task: dict[str, Any]) -> dict[str, Any]:
     """With stock kernels: decodes the leader's tokens, then reads them as prompts."""
     engine = _start(task, follows=True)
+    engine.collective_rpc("graft_start_forcing_tokens")
     runs: list[dict[str, Any]] = []
     for run in task["runs"]:
-        options = [{"trace_decode_token_ids": tokens, "logprobs": 0} for tokens in run["tokens"]]
+        options = [forcing.request_options(tokens) | {"logprobs": 0} for tokens in run["tokens"]]
         outputs = _generate(engine, run["prompts"], run["batch"], task["tokens"], options)
         if [list(output.outputs[0].token_ids) for output in outputs] != run["tokens"]:
             raise RuntimeError("vLLM did not decode the tokens that it was told to")
@@ -81,7 +86,7 @@ def _start(task: dict[str, Any], follows: bool = False) -> Any:
     given = vars(parser.parse_args(task["vllm_arguments"]))
     given |= {"model": task["model"], "worker_extension_cls": f"{__package__}.job.Extension"}
     if follows:
-        given["enable_trace_replay"] = True
+        given |= forcing.engine_options()
     if follows and not given.get("gdn_prefill_backend") and not has_flashinfer():
         given["gdn_prefill_backend"] = "triton"  # Stock's default on Hopper would not import.
     return LLM.from_engine_args(EngineArgs.from_cli_args(argparse.Namespace(**given)))
