@@ -13,7 +13,7 @@ host.configure_environment()
 RELEASE = importlib.util.find_spec("vllm") and importlib.metadata.version("vllm").partition("+")[0]
 OLDER_RELEASE = RELEASE in ("0.22.1", "0.10.1.1")
 
-# The adapters exist for the default release alone, and the rest does not depend on the release.
+# adapters/ is the default release's, as v0_22/ is 0.22.1's. The rest does not depend on it.
 _IGNORED = [
     "adapters",
     "authoring",
@@ -28,6 +28,8 @@ _IGNORED = [
     "verify",
 ]
 collect_ignore = _IGNORED if OLDER_RELEASE else []
+if RELEASE == "0.22.1":
+    collect_ignore.remove("verify")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -24,15 +24,9 @@ _SMALL = {
 
 @contextlib.contextmanager
 def decoder_layer(folder, is_fp8):
-    from vllm.model_executor.model_loader.utils import configure_quant_config
     from vllm.models.qwen3_5.nvidia import model
 
-    config = engine_config(folder, is_fp8, _SMALL)
-    if is_fp8:
-        configure_quant_config(config.quant_config, model.Qwen3_5MoeForConditionalGeneration)
-
-    emulator.load()
-    with one_rank(config, folder):
+    with building(folder, is_fp8, model) as config:
         with set_default_torch_dtype(torch.bfloat16), _hopper_back_ends():
             layer = model.Qwen3_5DecoderLayer(
                 config, "linear_attention", "language_model.model.layers.0"
@@ -42,19 +36,41 @@ def decoder_layer(folder, is_fp8):
 
 
 @contextlib.contextmanager
-def _hopper_back_ends():
+def building(folder, is_fp8, model):
+    """The configuration and the process group that the layers in the module `model` need."""
+    from vllm.model_executor.model_loader.utils import configure_quant_config
+
+    config = engine_config(folder, is_fp8, _SMALL)
+    if is_fp8:
+        configure_quant_config(config.quant_config, model.Qwen3_5MoeForConditionalGeneration)
+
+    emulator.load()
+    with one_rank(config, folder):
+        yield config
+
+
+@contextlib.contextmanager
+def named_back_ends():
     """Stands in for the GPU where vLLM chooses its back ends. They are named, and never run."""
     from vllm.model_executor.kernels.linear import CutlassFp8BlockScaledMMKernel as Cutlass
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as bf16
     from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-    from vllm.model_executor.layers.fused_moe.router import router_factory
     from vllm.model_executor.layers.quantization import fp8
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: False))
         bf16_choice = (bf16.UnquantizedMoeBackend.TRITON, None)
         patch.setattr(bf16, "select_unquantized_moe_backend", lambda *_, **__: bf16_choice)
         patch.setattr(fp8, "select_fp8_moe_backend", lambda **_: (Fp8MoeBackend.TRITON, None))
         patch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: Cutlass.__new__(Cutlass))
+        yield patch
+
+
+@contextlib.contextmanager
+def _hopper_back_ends():
+    from vllm.model_executor.layers.fused_moe.router import router_factory
+    from vllm.model_executor.layers.quantization import fp8
+
+    with named_back_ends() as patch:
+        patch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: False))
         patch.setattr(fp8, "expose_input_quant_key", lambda *_: None)
         yield

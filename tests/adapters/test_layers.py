@@ -31,7 +31,7 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     from benchmarks import inputs
     from benchmarks.cases import decode_metadata
     from tests.kernels.checks import assert_rows_close
-    from vllm_graft.adapters import gated_delta, gated_delta_prefill
+    from vllm_graft.adapters import gated_delta, gated_delta_prefill, moe
 
     layer, cpu = bind(), torch.device("cpu")
     attention = layer.linear_attn
@@ -39,7 +39,7 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     attention.kv_cache = (cache.conv, cache.state)
     x, residual = inputs.activations(cpu, 2, 3, 256)
     slots = torch.tensor([2, 1, 0], dtype=torch.int32)
-    expected = reference_layer(layer, x, residual, cache, slots)
+    expected = reference_layer(layer, x, residual, cache, slots, moe)
 
     metadata = {attention.prefix: decode_metadata(slots)}
     with set_forward_context(metadata, decoder.config, is_padding=slots == 0):
@@ -56,8 +56,8 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     assert gated_delta_prefill.takes_every_batch(attention)
 
 
-def reference_layer(layer, x, residual, cache, slots):
-    from vllm_graft.adapters import gated_delta, moe
+def reference_layer(layer, x, residual, cache, slots, moe):
+    from vllm_graft.adapters import gated_delta
     from vllm_graft.adapters.linear import matrix_of
     from vllm_graft.kernels.gated_delta.layer import Cache, Requests
     from vllm_graft.kernels.gated_delta.reference import gated_delta_reference

@@ -126,12 +126,17 @@ def forward(
 ) -> torch.Tensor | None:
     from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
-    tokens = hidden_states.shape[0]
-    if not is_token_rows(hidden_states, runner.moe_config.hidden_dim):
+    partial = own_part(hidden_states, weights_of(runner), get_moe_padding_mask(len(hidden_states)))
+    if partial is None:
         return None
-    weights = weights_of(runner)
-    if not takes(weights, tokens):
-        return None
-    kernel = grouped_moe if tokens > MAX_TOKENS else moe
-    partial = kernel(hidden_states, weights, is_padding=get_moe_padding_mask(tokens))
     return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)
+
+
+def own_part(
+    x: torch.Tensor, weights: MoeWeights, is_padding: torch.Tensor | None = None
+) -> torch.Tensor | None:
+    """This rank's part of the block's output, or None if the batch is stock's."""
+    if not (is_token_rows(x, weights.up.depth) and takes(weights, len(x))):
+        return None
+    kernel = grouped_moe if len(x) > MAX_TOKENS else moe
+    return kernel(x, weights, is_padding=is_padding)

@@ -1,0 +1,13 @@
+"""Our linear kernel, outside the compiled graph: in the decoder's chain, and for the logits."""
+
+from typing import Any
+
+from vllm_graft.adapters.linear import BATCHES, KERNEL, covers, offer_product
+from vllm_graft.kernels.library import require
+
+__all__ = ["BATCHES", "KERNEL", "bind", "covers"]
+
+
+def bind(layer: Any, config: Any) -> None:
+    require(config.kernel_config.linear_backend == "auto", "a linear back end was chosen")
+    offer_product(layer)
