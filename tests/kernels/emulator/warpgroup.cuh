@@ -72,7 +72,7 @@ class Barrier {
 
 inline int peek_flag(const int* flag) { return *flag; }
 inline void release_flag(int* flag, int value) { *flag = value; }
-inline void back_off() { emulator::yield(); }
+inline void back_off() {}
 
 // Kernels run one after another here, so a flag that is down stays down.
 inline int acquire_flag(const int* flag) {
@@ -86,6 +86,7 @@ inline void leave_waiting_to_another_block() { wait_for_earlier_kernels(); }
 inline void prefetch_line(const void*) {}
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_rsqrt(float x) { return rsqrtf(x); }
 
 inline uint32_t pack_bf16(float low, float high) {
   return round_to_bf16(low) | uint32_t{round_to_bf16(high)} << 16;

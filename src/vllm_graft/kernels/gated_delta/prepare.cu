@@ -7,6 +7,7 @@
 namespace graft::prefill {
 
 constexpr int kPrepareGroups = 3;
+constexpr int kHeadStart = 8;
 constexpr float kLog2E = 1.4426950409f;
 // One token's decay, in bits. Less leaves nothing in FP32, and would only coarsen the running sum.
 constexpr float kLeastDecay = -40.0f;
@@ -92,7 +93,7 @@ GRAFT_DEVICE void make_vectors(const Params& p, const Sequence& sequence, int fi
       convolution.apply(window.rows + token, mixed);
 #pragma unroll
       for (const float value : mixed) squares += value * value;
-      const float scale = length * rsqrtf(sum_lanes<16>(squares) + 1e-6f);
+      const float scale = length * fast_rsqrt(sum_lanes<16>(squares) + 1e-6f);
 #pragma unroll
       for (float& value : mixed) value *= scale;
       const uint4 packed = to_bf16(mixed);
@@ -284,6 +285,8 @@ GRAFT_KERNEL(kPrepareGroups * kWarpgroup, 1) graft_gated_delta_prepare_kernel(co
   let_next_kernel_start();
 
   const int stride = gridDim.x * kPrepareGroups;
+  // With the multiprocessor to itself, the first warpgroup gives the scan its first chunks sooner.
+  for (int i = 0; i < kHeadStart * group; ++i) back_off();
   int index = 0;
   Sequence sequence(p, index);
   for (int task = blockIdx.x + group * gridDim.x; task < tasks; task += stride) {

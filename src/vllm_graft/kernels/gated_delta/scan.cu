@@ -8,23 +8,22 @@
 
 namespace graft::prefill {
 
-constexpr int kStages = 3, kOutputs = 2;
+constexpr int kStages = 3;
 constexpr int kHalf = kHead / 2;
 constexpr int kOwnTokens = 4;  // In the conv and the norm, a thread has 8 channels of so many.
 enum Role { kRecur, kConvolve, kNorm, kFetch, kRoles };
 
 struct alignas(1024) Stage {
   KeyChunk vectors;
-  Tile values;
+  Tile values, outputs;
   ValueChunk matrices;
 };
 
 struct ScanShared {
   Stage stages[kStages];
-  Tile outputs[kOutputs];
   float4 peer_squares[2][kChunk / kOwnTokens];
-  Barrier filled[kStages], emptied[kStages];
-  Barrier output_filled[kOutputs], output_emptied[kOutputs];
+  // A stage is filled when its inputs are there, and the norm has read its previous outputs.
+  Barrier filled[kStages], inputs_read[kStages], outputs_written[kStages];
   Barrier squares_sent[2][4];
 };
 
@@ -49,11 +48,6 @@ struct Checkpoint {
     if (!p.is_real(slot) || offset % kChunk || offset > sequence.length) offset = 0;
   }
 };
-
-GRAFT_DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (lane_id() == 0) barrier.arrive();
-}
 
 // This lane's part in loading or storing, transposed, its warp's 16 values of 16 tokens.
 GRAFT_DEVICE uint4* tokens_in(Tile& tile, int block) {
@@ -110,13 +104,10 @@ class HalfState {
   int64_t slot_stride_;
 };
 
-GRAFT_DEVICE void hand_to_norm(ScanShared& s, int chunk, const uint4 (&out)[4]) {
-  const int place = (chunk + kOutputs) % kOutputs;
-  s.output_emptied[place].wait(max(chunk, 0) / kOutputs - 1);
+GRAFT_DEVICE void hand_to_norm(ScanShared& s, int place, const uint4 (&out)[4], bool is_real = true) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) store_matrices<true>(tokens_in(s.outputs[place], i), out[i]);
-  __syncwarp();
-  if (lane_id() == 0 && chunk >= 0) s.output_filled[place].arrive();
+  for (int i = 0; i < 4; ++i) store_matrices<true>(tokens_in(s.stages[place].outputs, i), out[i]);
+  if (is_real) s.outputs_written[place].arrive();
 }
 
 GRAFT_DEVICE void round_sums(const float (&sums)[32], uint4 (&rounded)[4]) {
@@ -126,27 +117,28 @@ GRAFT_DEVICE void round_sums(const float (&sums)[32], uint4 (&rounded)[4]) {
 }
 
 // The chain is K S', then U, then the new state. Each of the outputs' three batches goes behind one
-// of its links, and keeps the tensor cores busy until that link's sums arrive. The compiler
-// moves no arithmetic across a wait or a branch, so those stand where the chain must not be held up.
+// of its links, and all other arithmetic stands where the tensor cores are at work.
 GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
   const Checkpoint checkpoint(p, share.sequence);
   const int chunks = share.sequence.chunks();
   HalfState state(p, share);
   uint4 rounded[8], finished[4] = {};
   state.round(rounded);
-  s.filled[0].wait(0);
+  int place = 0, previous = kStages - 1, round = 0;
+  s.filled[place].wait(round);
 
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    Stage& stage = s.stages[chunk % kStages];
+    Stage& stage = s.stages[place];
     const ValueChunk& matrices = stage.matrices;
     float sums[32], out[32], from_start[32], to_end[32];
     uint4 errors[4], updates[4], decayed[4];
     start_dots(sums, rounded, stage.vectors.keys);
 #pragma unroll
     for (int i = 0; i < 4; ++i) errors[i] = load_matrices<true>(tokens_in(stage.values, i));
-    const float decay = matrices.from_start[kChunk - 1];
     for_columns(matrices.from_start, from_start);
+    const float decay = matrices.from_start[kChunk - 1];
+    hand_to_norm(s, previous, finished, chunk > 0);
     start_dots(out, rounded, stage.vectors.queries, 0, 1);
     finish_products<1>();
     settle(sums);
@@ -158,7 +150,6 @@ GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
     multiply<true>(sums, errors, matrices.solve, false);
     commit_products();
     for_columns(matrices.to_end, to_end);
-    hand_to_norm(s, chunk - 1, finished);
     start_dots(out, rounded, stage.vectors.queries, 1, 2);
     state.scale(decay);
     finish_products<1>();
@@ -168,15 +159,14 @@ GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) scaled[i] = sums[i] * to_end[i];
     round_sums(scaled, decayed);
-    finish_products();
-    settle(out);
     begin_products();
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       multiply<true>(state.sums[part], decayed, stage.vectors.keys[part], true);
     }
     commit_products();
-    if (chunk + 1 < chunks) s.filled[(chunk + 1) % kStages].wait((chunk + 1) / kStages);
+    finish_products<1>();
+    settle(out);
     round_sums(sums, updates);
 #pragma unroll
     for (int i = 0; i < 32; ++i) out[i] *= from_start[i];
@@ -185,15 +175,18 @@ GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
     multiply<false>(out, updates, matrices.attend, true);
     commit_products();
 
+    previous = place;
+    if (++place == kStages) place = 0, ++round;
+    if (chunk + 1 < chunks) s.filled[place].wait(round);
     finish_products<1>();
     state.round(rounded);
     if ((chunk + 1) * kChunk == checkpoint.offset) state.store(checkpoint.slot);
     finish_products();
     settle(out);
-    arrive_as_warp(s.emptied[chunk % kStages]);
+    s.inputs_read[previous].arrive();
     round_sums(out, finished);
   }
-  hand_to_norm(s, chunks - 1, finished);
+  hand_to_norm(s, previous, finished);
   if (p.is_real(share.sequence.slot)) state.store(share.sequence.slot);
 }
 
@@ -228,14 +221,14 @@ GRAFT_DEVICE void convolve_values(const Params& p, const Share& share, ScanShare
     Window<kOwnTokens> window;
     window.load(p, share.sequence, chunk * kChunk + row, channel);
     prefetch_rows(p, share.sequence, chunk * kChunk + row, share.value_channel(p));
-    s.emptied[chunk % kStages].wait(chunk / kStages - 1);
+    s.inputs_read[chunk % kStages].wait(chunk / kStages - 1);
 #pragma unroll
     for (int token = 0; token < kOwnTokens; ++token) {
       float mixed[8];
       convolution.apply(window.rows + token, mixed);
       s.stages[chunk % kStages].values.at(row + token, piece) = to_bf16(mixed);
     }
-    arrive_as_warp(s.filled[chunk % kStages]);
+    s.filled[chunk % kStages].arrive();
   }
 
   // Once the last chunk is here, both kernels have read the old history.
@@ -254,6 +247,7 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
   const Column gate(p, sequence, share.gate_channel(p) + piece * 8);
   const int64_t width = p.value_heads * kHead;
   bf16* out = p.out + (sequence.first_row + row) * width + share.column() + piece * 8;
+  for (Barrier& barrier : s.filled) barrier.arrive();
   uint4 gates[kOwnTokens], outputs[kOwnTokens];
 #pragma unroll
   for (int t = 0; t < kOwnTokens; ++t) gates[t] = gate.load(row + t);
@@ -261,10 +255,10 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
   for (int chunk = 0; chunk < sequence.chunks(); ++chunk, out += kChunk * width) {
     const int first = chunk * kChunk + row;
     prefetch_rows(p, sequence, first, share.gate_channel(p));
-    s.output_filled[chunk % kOutputs].wait(chunk / kOutputs);
+    s.outputs_written[chunk % kStages].wait(chunk / kStages);
 #pragma unroll
-    for (int t = 0; t < kOwnTokens; ++t) outputs[t] = s.outputs[chunk % kOutputs].at(row + t, piece);
-    arrive_as_warp(s.output_emptied[chunk % kOutputs]);
+    for (int t = 0; t < kOwnTokens; ++t) outputs[t] = s.stages[chunk % kStages].outputs.at(row + t, piece);
+    s.filled[chunk % kStages].arrive();
 
     float squares[kOwnTokens] = {}, values[kOwnTokens][8];
 #pragma unroll
@@ -294,7 +288,7 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
     const float others[kOwnTokens] = {peer.x, peer.y, peer.z, peer.w};
 #pragma unroll
     for (int t = 0; t < kOwnTokens; ++t) {
-      const float scale = rsqrtf((squares[t] + others[t]) / kHead + p.epsilon);
+      const float scale = fast_rsqrt((squares[t] + others[t]) / kHead + p.epsilon);
 #pragma unroll
       for (float& value : values[t]) value *= scale;
       outputs[t] = to_bf16(values[t]);
@@ -320,7 +314,7 @@ GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
       const uint32_t missing = ~__ballot_sync(kAllLanes, ready);
       prepared += missing ? __ffs(missing) - 1 : kWarp;
     }
-    s.emptied[chunk % kStages].wait(chunk / kStages - 1);
+    s.inputs_read[chunk % kStages].wait(chunk / kStages - 1);
     __syncwarp();
     if (lane_id() == 0) {
       Stage& stage = s.stages[chunk % kStages];
@@ -336,12 +330,10 @@ GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
 }
 
 GRAFT_DEVICE void init_barriers(ScanShared& s) {
-  constexpr int kWarps = kWarpgroup / kWarp;
-  for (Barrier& barrier : s.filled) barrier.init(kWarps + 1);
-  for (Barrier& barrier : s.emptied) barrier.init(kWarps);
-  for (Barrier& barrier : s.output_filled) barrier.init(kWarps);
-  for (Barrier& barrier : s.output_emptied) barrier.init(kWarps);
-  for (int i = 0; i < 2 * kWarps; ++i) s.squares_sent[i % 2][i / 2].init(1);
+  for (Barrier& barrier : s.filled) barrier.init(2 * kWarpgroup + 1);
+  for (Barrier& barrier : s.inputs_read) barrier.init(kWarpgroup);
+  for (Barrier& barrier : s.outputs_written) barrier.init(kWarpgroup);
+  for (int i = 0; i < 8; ++i) s.squares_sent[i % 2][i / 2].init(1);
   Barrier::publish();
 }
 
@@ -363,10 +355,11 @@ GRAFT_KERNEL(kRoles * kWarpgroup, 1) graft_gated_delta_scan_kernel(const Params 
   } else if (role == kFetch) {
     lower_registers<40>();
     if (has_tokens && warp_in_group() == 0) fetch(p, share, s);
-  } else {
-    lower_registers<120>();
-    if (has_tokens && role == kConvolve) convolve_values(p, share, s);
-    if (has_tokens && role == kNorm) norm_outputs(p, share, s);
+  } else if (role == kConvolve) {
+    lower_registers<112>();
+    if (has_tokens) convolve_values(p, share, s);
+  } else if (has_tokens) {
+    norm_outputs(p, share, s);
   }
   // A block that waited here would keep a later sequence from its multiprocessor.
   if (blockIdx.y == gridDim.y - 1) wait_for_earlier_kernels();
