@@ -18,7 +18,7 @@ BATCHES = "for batches that hold prompts"
 
 _SMALL_BATCH = 256  # Up to here, b and a are projected as in decode.
 # FlashInfer splits a long sequence over idle multiprocessors, which wins where heads are few.
-_FEW_HEADS = 16
+_ENOUGH_HEADS = 32
 _MAX_TOKENS_WITH_FEW_HEADS = 2048
 
 _logger = init_logger("vllm.graft")
@@ -37,7 +37,7 @@ def bind(layer: Any, config: Any) -> None:
     layer.graft_prefill_limit = None
     if (
         layer.gdn_prefill_backend == "flashinfer"
-        and gated_delta.weights_of(layer).value_heads <= _FEW_HEADS
+        and gated_delta.weights_of(layer).value_heads < _ENOUGH_HEADS
         and config.scheduler_config.max_num_batched_tokens > _MAX_TOKENS_WITH_FEW_HEADS
         and has_flashinfer()
     ):

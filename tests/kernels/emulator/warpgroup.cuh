@@ -80,7 +80,6 @@ inline int acquire_flag(const int* flag) {
   return *flag;
 }
 
-inline uint4 load_once_from_l2(const void* address) { return *static_cast<const uint4*>(address); }
 inline void store_once(uint4* address, uint4 value) { *address = value; }
 inline void leave_waiting_to_another_block() { wait_for_earlier_kernels(); }
 inline void prefetch_line(const void*) {}

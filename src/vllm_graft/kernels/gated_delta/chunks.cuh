@@ -104,27 +104,29 @@ struct Sequence {
   GRAFT_DEVICE int chunks() const { return ceil_div(length, kChunk); }
 };
 
+GRAFT_DEVICE uint4 load_piece(const void* address) {
+  return load_from_l2(static_cast<const uint4*>(address));
+}
+
 // One place in each of a sequence's rows. Past the sequence's end, its last token stands in.
 class Column {
  public:
   GRAFT_DEVICE Column(const Params& p, const Sequence& sequence, int channel)
-      : first_(reinterpret_cast<const char*>(p.qkvz + int64_t{sequence.first_row} * p.qkvz_stride + channel)),
+      : first_(p.qkvz + int64_t{sequence.first_row} * p.qkvz_stride + channel),
         row_bytes_(p.qkvz_stride * sizeof(bf16)),
         last_(sequence.length - 1) {}
 
-  GRAFT_DEVICE uint4 load(int token) const { return load_once_from_l2(at(token)); }
+  GRAFT_DEVICE uint4 load(int token) const { return load_piece(at(token)); }
   GRAFT_DEVICE void prefetch(int token) const { prefetch_line(at(token)); }
 
  private:
-  GRAFT_DEVICE const char* at(int token) const { return first_ + int64_t{min(token, last_)} * row_bytes_; }
+  GRAFT_DEVICE const char* at(int token) const {
+    return reinterpret_cast<const char*>(first_) + int64_t{min(token, last_)} * row_bytes_;
+  }
 
-  const char* first_;
+  const bf16* first_;
   int row_bytes_, last_;
 };
-
-GRAFT_DEVICE uint4 load_piece(const bf16* address) {
-  return load_from_l2(reinterpret_cast<const uint4*>(address));
-}
 
 GRAFT_DEVICE float element(uint4 piece, int i) {
   const uint32_t pair = i < 2 ? piece.x : i < 4 ? piece.y : i < 6 ? piece.z : piece.w;

@@ -15,7 +15,7 @@ from vllm_graft.kernels.library import address, fields, launch
 from vllm_graft.kernels.settings import multiprocessors
 
 CHUNK = 64
-_LEAD = 16  # Chunks by which the preparation may be ahead of the scan.
+_LEAD = 12  # Chunks by which the preparation may be ahead of the scan.
 # For one chunk of one head: the queries, the keys and a flag; two triangles and two rows of decays.
 _KEY_BYTES = 2 * CHUNK * HEAD * 2 + 4
 _VALUE_BYTES = 2 * CHUNK * CHUNK * 2 + 2 * CHUNK * 4

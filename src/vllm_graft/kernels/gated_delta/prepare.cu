@@ -7,7 +7,7 @@
 namespace graft::prefill {
 
 constexpr int kPrepareGroups = 3;
-constexpr int kHeadStart = 8;
+constexpr int kHeadStart = 8, kPatience = 64;  // In calls of back_off().
 constexpr float kLog2E = 1.4426950409f;
 // One token's decay, in bits. Less leaves nothing in FP32, and would only coarsen the running sum.
 constexpr float kLeastDecay = -40.0f;
@@ -193,7 +193,8 @@ GRAFT_DEVICE void substitute(const Square (*triangle)[kWarp], const float* beta,
       float sums[8] = {};
 #pragma unroll
       for (int above = 0; above < row; ++above) {
-        if (above >= own) add_product(sums, solved[above], triangle[square_index(row, above)][lane_id()]);
+        if (above < own) continue;
+        add_product(sums, solved[above], triangle[square_index(row, above)][lane_id()]);
       }
       const Square right_side = row == own ? with_unit_diagonal({}) : to_fp16(sums);
       add_product(values, right_side, triangle[square_index(row, row)][lane_id()]);
@@ -234,7 +235,8 @@ GRAFT_DEVICE void prepare_chunk(const Params& p, const Sequence& sequence, int c
 #pragma unroll 1
   for (int i = 0; i < p.sharing(); ++i) {
     ValueChunk& out = *p.value_chunk(chunk, first_head + i);
-    apply_decay(key_dots, query_dots, s.log_decay[i], s.beta[i], s.chunk.queries[0], s.triangles[i % 2]);
+    apply_decay(key_dots, query_dots, s.log_decay[i], s.beta[i], s.chunk.queries[0],
+                s.triangles[i % 2]);
     copy_own_rows(out.attend, s.chunk.queries[0]);
     sync_warpgroup();
     substitute(s.triangles[i % 2], s.beta[i], s.chunk.queries[1]);
@@ -253,14 +255,17 @@ GRAFT_DEVICE void prefetch_chunk(const Params& p, const Sequence& sequence, int 
   }
 }
 
-// Results that came much too early would leave L2 before the scan reads them. A scan that has
-// begun needs only earlier chunks to go on, and one that has not begun is never waited for.
+// Results that came much too early would leave L2 before the scan reads them. Only a scan that has
+// begun is waited for, and not for long: a block that has yet to start has not reset its flags.
 GRAFT_DEVICE void keep_pace(const Params& p, const Sequence& sequence, int chunk, int key_head) {
   const auto is_taken = [&](int which) {
     return __shfl_sync(kAllLanes, peek_flag(p.flag(which, key_head)), 0) == kTaken;
   };
   if (chunk - p.lead < sequence.first_chunk) return;
-  while (!is_taken(chunk - p.lead) && is_taken(sequence.first_chunk)) back_off();
+#pragma unroll 1
+  for (int i = 0; i < kPatience && !is_taken(chunk - p.lead) && is_taken(sequence.first_chunk); ++i) {
+    back_off();
+  }
 }
 
 // The last sequence, from this one on, whose room starts at or before the chunk.

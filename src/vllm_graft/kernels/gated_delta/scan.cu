@@ -256,8 +256,9 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
     const int first = chunk * kChunk + row;
     prefetch_rows(p, sequence, first, share.gate_channel(p));
     s.outputs_written[chunk % kStages].wait(chunk / kStages);
+    Tile& written = s.stages[chunk % kStages].outputs;
 #pragma unroll
-    for (int t = 0; t < kOwnTokens; ++t) outputs[t] = s.stages[chunk % kStages].outputs.at(row + t, piece);
+    for (int t = 0; t < kOwnTokens; ++t) outputs[t] = written.at(row + t, piece);
     s.filled[chunk % kStages].arrive();
 
     float squares[kOwnTokens] = {}, values[kOwnTokens][8];
@@ -296,7 +297,8 @@ GRAFT_DEVICE void norm_outputs(const Params& p, const Share& share, ScanShared& 
     settle(outputs);
 #pragma unroll
     for (int t = 0; t < kOwnTokens; ++t) {
-      if (first + t < sequence.length) store_once(reinterpret_cast<uint4*>(out + t * width), outputs[t]);
+      uint4* piece_out = reinterpret_cast<uint4*>(out + t * width);
+      if (first + t < sequence.length) store_once(piece_out, outputs[t]);
     }
   }
 }
@@ -310,7 +312,8 @@ GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
   for (int chunk = 0; chunk < chunks; ++chunk) {
     while (prepared == chunk) {
       const int next = chunk + lane_id();
-      const bool ready = next < chunks && acquire_flag(p.flag(sequence.first_chunk + next, key_head)) != kMissing;
+      const bool ready =
+          next < chunks && acquire_flag(p.flag(sequence.first_chunk + next, key_head)) != kMissing;
       const uint32_t missing = ~__ballot_sync(kAllLanes, ready);
       prepared += missing ? __ffs(missing) - 1 : kWarp;
     }
@@ -324,7 +327,9 @@ GRAFT_DEVICE void fetch(const Params& p, const Share& share, ScanShared& s) {
       filled.copy(&stage.vectors, p.key_chunk(at, key_head), sizeof(KeyChunk));
       filled.copy(&stage.matrices, p.value_chunk(at, share.head), sizeof(ValueChunk));
       // Unlike a store, an addition passes the release on to blocks that look later.
-      if (share.half == 0 && share.head % p.sharing() == 0) atomicAdd(p.flag(at, key_head), kTaken - kReady);
+      if (share.half == 0 && share.head % p.sharing() == 0) {
+        atomicAdd(p.flag(at, key_head), kTaken - kReady);
+      }
     }
   }
 }

@@ -38,6 +38,17 @@ GRAFT_DEVICE uint64_t l2_policy(bool read_again) {
   return read_again ? normal : first;
 }
 
+GRAFT_DEVICE void wait_for_round(uint32_t barrier, int round) {
+  uint32_t done;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(round & 1)
+        : "memory");
+  } while (!done);
+}
+
 // Tracks one warp's asynchronous copies to shared memory, round after round. In each round one lane
 // calls expect() and every lane calls arrive_after_words().
 class CopyBarrier {
@@ -70,16 +81,7 @@ class CopyBarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared(this)) : "memory");
   }
 
-  GRAFT_DEVICE void wait(int round) {
-    uint32_t done;
-    do {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(shared(this)), "r"(round & 1)
-          : "memory");
-    } while (!done);
-  }
+  GRAFT_DEVICE void wait(int round) { wait_for_round(shared(this), round); }
 
  private:
   static GRAFT_DEVICE uint32_t shared(const void* address) {

@@ -82,16 +82,7 @@ class Barrier {
   }
 
   // Round -1 has always ended.
-  GRAFT_DEVICE void wait(int round) {
-    uint32_t done;
-    do {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(address()), "r"(round & 1)
-          : "memory");
-    } while (!done);
-  }
+  GRAFT_DEVICE void wait(int round) { wait_for_round(address(), round); }
 
  private:
   GRAFT_DEVICE uint32_t address() const { return shared_address(this); }
@@ -114,17 +105,6 @@ GRAFT_DEVICE int acquire_flag(const int* flag) {
 // Orders nothing.
 GRAFT_DEVICE int peek_flag(const int* flag) { return *static_cast<const volatile int*>(flag); }
 GRAFT_DEVICE void back_off() { __nanosleep(200); }
-
-// As load_from_l2() and load_once() together.
-GRAFT_DEVICE uint4 load_once_from_l2(const void* address) {
-  uint64_t first;
-  uint4 v;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address), "l"(first));
-  return v;
-}
 
 GRAFT_DEVICE void store_once(uint4* address, uint4 value) { __stcs(address, value); }
 

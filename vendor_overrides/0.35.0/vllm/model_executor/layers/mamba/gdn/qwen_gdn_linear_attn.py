@@ -1,5 +1,5 @@
-# Description: Run gated-delta decode on our kernel
-#  One launch does the conv update, the gating, the recurrence and the gated norm.
+# Description: Run gated-delta decode and prefill on our kernels
+#  One launch (two in prefill) does the conv, the gating, the recurrence and the gated norm.
 # Kind: feature
 # Upstream: none; the kernels are this kit's own
 # Proof: tests/adapters/test_attachment.py::test_gated_delta_layer_offers_its_calls
