@@ -1,0 +1,42 @@
+"""The first-start benchmark's log, from real Triton under the stand-in driver."""
+
+import json
+import sys
+
+import pytest
+
+from benchmarks.start import events
+from tests.stage.checkout import ROOT, run
+from vllm_graft.caches import absent_gpu
+
+KERNEL = "vllm.v1.worker.gpu.sample.gumbel:_temperature_kernel"
+VARIANT = "*fp32:16 i32 *i64 *fp32:16 =1 =64 ; num_warps=2"
+COMPILE = f"""
+from vllm_graft.caches import absent_gpu, triton_kernels
+absent_gpu.enter()
+import pathlib, sys, benchmarks.start.worker
+print(triton_kernels.bake(pathlib.Path(sys.argv[1]), {{{KERNEL!r}: [{VARIANT!r}]}}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_what_is_baked_from_a_variant_is_recorded_as_that_variant(tmp_path):
+    log, recipe = tmp_path / "events.jsonl", tmp_path / "recipe.json"
+    variables = absent_gpu.environment(tmp_path) | {events.VARIABLE: str(log)}
+    result = run(sys.executable, "-c", COMPILE, tmp_path / "triton", cwd=ROOT, **variables)
+    assert result.returncode == 0, result.stdout
+
+    logged = events.read(log)
+    assert len(events.work(logged, tmp_path)["Triton compiles"]) == 1
+    recipe.write_text(json.dumps({"triton": {"vllm.other:kernel": ["i32 ;"]}}))
+    assert [events.record(logged, recipe) for _ in range(2)] == [1, 0]
+    expected = {"vllm.other:kernel": ["i32 ;"], KERNEL: [VARIANT]}
+    assert json.loads(recipe.read_text())["triton"] == expected
+
+
+def test_the_phases_add_up_to_the_whole_start():
+    ends = [("init_device", 110), ("triton_compile", 111), ("load_model", 115)]
+    logged = [{"event": name, "time": time} for name, time in ends]
+    assert list(events.phases(logged, began=100, answered=122).values()) == [10, 5, 7]
+    assert list(events.phases(logged, began=100, answered=None).values()) == [10, 5]
