@@ -21,9 +21,9 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
     return _compare_steps(options, [run], options.prefills)
 
 
-def sweep(options: argparse.Namespace) -> dict[str, Any]:
-    most, most_long = _LARGEST[options.weights]
-    runs = [
+def _sweep_runs(weights: str) -> list[dict[str, Any]]:
+    most, most_long = _LARGEST[weights]
+    return [
         {"context": context, "routing": routing, "batches": [n for n in batches if n <= limit]}
         for context, routing, batches, limit in (
             (_SHORT, "skewed", (1, 8, 32, 128), most),
@@ -31,7 +31,10 @@ def sweep(options: argparse.Namespace) -> dict[str, Any]:
             (_SHORT, "uniform", _SWEEP, most),
         )
     ]
-    result = _compare_steps(options, runs, options.prefills or [_LONG])
+
+
+def sweep(options: argparse.Namespace) -> dict[str, Any]:
+    result = _compare_steps(options, _sweep_runs(options.weights), options.prefills or [_LONG])
     slower = report.slower_steps(result["stock"]["runs"], result["ours"]["runs"], _TOLERANCE)
     print(f"Over {_TOLERANCE - 1:.0%} slower than stock: {'; '.join(slower) or 'nothing'}")
     return result

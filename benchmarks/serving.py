@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import model_flags
+from benchmarks.engine import BLOCK_BYTES, model_flags
 from scripts.harness.server import serve
 from scripts.harness.tiny_model import byte_tokenizer
 
@@ -24,7 +24,8 @@ def measure_serving(is_fp8: bool, batches: list[int], drafts: int) -> dict[str, 
         "worker-cls": "benchmarks.worker.RefillingWorker",
         "max-model-len": 2 * (INPUT_TOKENS + OUTPUT_TOKENS),
         "max-num-seqs": max(batches),
-        "gpu-memory-utilization": 0.9 if is_fp8 else 0.96,
+        "kv-cache-memory-bytes": (max(batches) + 4) * (5 + 3 * drafts) * BLOCK_BYTES,
+        "gpu-memory-utilization": 0.01,  # Only vLLM's check for free memory uses it.
     }
     with tempfile.TemporaryDirectory() as scratch:
         model = geometry.write_config(Path(scratch), is_fp8)

@@ -81,10 +81,13 @@ class Extension:
         """Each kernel's error beside stock's, and its time when the model's layers run in turn."""
         from vllm.config import set_current_vllm_config
         from vllm.forward_context import set_forward_context
+        from vllm.v1.worker.workspace import unlock_workspace
 
         from benchmarks.cases import KINDS, linear_case
         from vllm_graft.adapters import linear
 
+        unlock_workspace()  # Where ours take every batch, stock's experts have never asked for room.
+        torch.cuda.empty_cache()
         modules, rows = dict(self.model_runner.model.named_modules()), []
         with set_current_vllm_config(self.vllm_config), set_forward_context({}, self.vllm_config):
             for kind, (suffix, make_case) in KINDS.items():
