@@ -86,7 +86,7 @@ class Extension:
         from benchmarks.cases import KINDS, linear_case
         from vllm_graft.adapters import linear
 
-        unlock_workspace()  # Where ours take every batch, stock's experts have never asked for room.
+        unlock_workspace()  # Stock's experts may never have asked for room.
         torch.cuda.empty_cache()
         modules, rows = dict(self.model_runner.model.named_modules()), []
         with set_current_vllm_config(self.vllm_config), set_forward_context({}, self.vllm_config):
