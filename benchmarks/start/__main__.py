@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks import geometry, report
 from benchmarks.engine import model_flags
 from benchmarks.start import events
@@ -146,7 +148,8 @@ def main() -> None:
     if stock := sides.get("stock"):
         ratio = (stock["seconds"] or stock["limit"]) / sides["ours"]["seconds"]
         print(f"Ours answers {'' if stock['seconds'] else 'over '}{ratio:.2f}x sooner.")
-    print(f"VLLM_DEEP_GEMM_WARMUP was {os.environ.get('VLLM_DEEP_GEMM_WARMUP', 'the default')}.")
+    warm_up = os.environ.get("VLLM_DEEP_GEMM_WARMUP", "the default")
+    print(f"Measured on one {torch.cuda.get_device_name()}. VLLM_DEEP_GEMM_WARMUP was {warm_up}.")
 
 
 if __name__ == "__main__":
