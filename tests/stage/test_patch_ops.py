@@ -165,3 +165,9 @@ def test_bad_usage(small_site, options, message):
     result = stage(small_site, *options)
     assert result.returncode == 2
     assert message in result.stdout
+
+
+def test_precompiling_is_a_last_stage_that_a_target_without_kernels_passes(small_site, tmp_path):
+    result = stage(small_site, "--precompile", "--kit", kit_adding(tmp_path, ""))
+    assert (result.returncode, finished(result)) == (0, [*STAGES, "bake caches"]), result.stdout
+    assert "the target cpu has nothing to bake" in result.stdout
