@@ -6,6 +6,7 @@ import torch
 from benchmarks.inputs import activations, moe_weights, relative_error
 from tests.kernels.checks import assert_rows_close, captured
 from tests.kernels.test_moe import expert_parallel_shard
+from vllm_graft.kernels.grouped_moe import launcher
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
 from vllm_graft.kernels.grouped_moe.reference import grouped_moe_reference
 from vllm_graft.kernels.library import Unsupported
@@ -45,6 +46,12 @@ def assert_matches(x, weights):
 def test_matches_the_reference(device, tokens, shape):
     weights = moe_weights(device, True, **SMALL | shape)
     assert_matches(activations(device, tokens, weights.up.depth), weights)
+
+
+def test_a_block_takes_many_units(device, monkeypatch):
+    monkeypatch.setattr(launcher, "multiprocessors", lambda _: 2)
+    weights = moe_weights(device, True, hidden=512, width=256, experts=3, top_k=2)
+    assert_matches(activations(device, 260, 512), weights)
 
 
 def test_most_experts(device):

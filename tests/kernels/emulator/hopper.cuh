@@ -44,6 +44,7 @@ struct Grid {
   int threads;
   int shared_bytes;
   int cluster = 1;
+  bool wants_l1 = false;
 };
 
 namespace emulator {

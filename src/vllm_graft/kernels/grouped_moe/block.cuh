@@ -52,7 +52,7 @@ struct Params {
   Quantized inputs;       // [tokens, hidden]
   Quantized activations;  // [pairs, width]
   float* logits;          // [parts, tokens, padded experts]. The parts add up.
-  bf16* results;          // [routed pairs, hidden], in the order of a thread's Sums. May be `logits`.
+  bf16* results;          // [routed pairs, hidden], as threads hold them. May be `logits`.
   int x_stride;
   int tokens;
   int hidden;
@@ -66,76 +66,78 @@ struct Params {
   int multiprocessors;
 };
 
-// Cuts all tokens into tiles, each of which makes `across` units. Tiles are as short as keeps the
-// units to the fewest rounds over the multiprocessors.
-struct TokenTiles {
-  int across, rows, units;
+// For a product over all tokens: the shortest tiles that take no more rounds than the longest.
+constexpr int tile_rows_for(const Params& p, int across) {
+  const int rounds = ceil_div(ceil_div(p.tokens, kUnitRows) * across, p.multiprocessors);
+  const int tiles = rounds * p.multiprocessors / across;
+  return ceil_div(ceil_div(p.tokens, tiles), kWarpRows) * kWarpRows;
+}
 
-  TokenTiles(const Params& p, int across) : across(across) {
-    const int rounds = ceil_div(ceil_div(p.tokens, kUnitRows) * across, p.multiprocessors);
-    const int tiles = rounds * p.multiprocessors / across;
-    rows = ceil_div(ceil_div(p.tokens, tiles), kWarpRows) * kWarpRows;
-    units = ceil_div(p.tokens, rows) * across;
-  }
+// Cuts the experts' lists into tiles. Each fetching thread keeps four experts in its registers.
+class ListTiles {
+ public:
+  // Behind the ring.
+  struct Shared {
+    Unit found;
+    int warp_tiles[kWarpgroup / kWarp];
+  };
 
-  GRAFT_DEVICE Unit unit(unsigned index, int tokens, int steps) const {
-    const int first = index / across * rows;
-    return {0, first, min(tokens - first, rows), int16_t(index % across), int16_t(steps)};
-  }
-};
-
-// Cuts the experts' lists into tiles. The fetching warpgroup keeps it behind the ring.
-struct ListTiles {
-  int lengths[kMaxExperts];
-  int starts[kMaxExperts + 1];
-
-  static GRAFT_DEVICE ListTiles& get() { return *reinterpret_cast<ListTiles*>(&ring() + 1); }
-  GRAFT_DEVICE int count() const { return starts[kMaxExperts]; }
-  GRAFT_DEVICE bool has_several(int expert) const { return lengths[expert] > kUnitRows; }
-
-  GRAFT_DEVICE void build(const Params& p) {
-    constexpr int kEach = kMaxExperts / kWarp;
+  static GRAFT_DEVICE ListTiles of(const Params& p) {
+    ListTiles tiles = {};
+    int own = 0;
 #pragma unroll
-    for (int i = 0; i < kMaxExperts / kWarpgroup; ++i) {
-      const int expert = i * kWarpgroup + threadIdx.x;
-      const Counter* counter = p.counters + kFirstList + expert;
-      lengths[expert] = expert < p.local_experts ? load_from_l2(&counter->count) : 0;
+    for (int i = 0; i < kEach; ++i) {
+      const int expert = threadIdx.x * kEach + i;
+      const Counter* list = p.counters + kFirstList + expert;
+      tiles.lengths_[i] = expert < p.local_experts ? load_from_l2(&list->count) : 0;
+      own += tiles_of(tiles.lengths_[i]);
+    }
+    int end = own;
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const int before = __shfl_sync(kAllLanes, end, max(lane_id() - distance, 0));
+      if (lane_id() >= distance) end += before;
+    }
+    if (lane_id() == kWarp - 1) shared().warp_tiles[warp_id()] = end;
+    sync_warpgroup();
+#pragma unroll
+    for (int warp = 0; warp < kWarpgroup / kWarp; ++warp) {
+      if (warp == warp_id()) tiles.start_ = tiles.count_ + end - own;
+      tiles.count_ += shared().warp_tiles[warp];
+    }
+    tiles.count_ = uniform(tiles.count_);
+    return tiles;
+  }
+
+  GRAFT_DEVICE int count() const { return count_; }
+
+  // The units of one expert are neighbours. A barrier must come between two calls.
+  GRAFT_DEVICE Unit unit(int index, int across) const {
+    if (index >= count_ * across) return {};
+    int rest = index - start_ * across, expert = threadIdx.x * kEach, length = lengths_[0];
+#pragma unroll
+    for (int i = 1; i < kEach; ++i) {
+      const int units = tiles_of(length) * across;
+      if (rest >= units) rest -= units, ++expert, length = lengths_[i];
+    }
+    if (rest >= 0 && rest < tiles_of(length) * across) {
+      shared().found = unit_of_list(expert, length, kUnitRows, across, rest);
     }
     sync_warpgroup();
-    if (warp_id() == 0) {
-      const int first = lane_id() * kEach;
-      int own = 0;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) own += ceil_div(lengths[first + i], kUnitRows);
-      int end = own;
-#pragma unroll
-      for (int distance = 1; distance < kWarp; distance *= 2) {
-        const int before = __shfl_sync(kAllLanes, end, max(lane_id() - distance, 0));
-        if (lane_id() >= distance) end += before;
-      }
-      if (lane_id() == kWarp - 1) starts[kMaxExperts] = end;
-#pragma unroll
-      for (int i = kEach - 1; i >= 0; --i) {
-        starts[first + i] = end -= ceil_div(lengths[first + i], kUnitRows);
-      }
-    }
-    sync_warpgroup();
+    return shared().found;
   }
 
-  // Each tile makes `across` units, and the units of one expert are neighbours.
-  GRAFT_DEVICE Unit unit(unsigned index, int across, int steps) const {
-    const int tile = index / across;
-    if (tile >= count()) return {};
-    int expert = 0;
-#pragma unroll
-    for (int stride = kMaxExperts / 2; stride > 0; stride /= 2) {
-      if (starts[expert + stride] <= tile) expert += stride;
-    }
-    const int first = (tile - starts[expert]) * kUnitRows;
-    const int rows = min(lengths[expert] - first, kUnitRows);
-    return {expert, first, rows, int16_t(index % across), int16_t(steps)};
-  }
+ private:
+  static constexpr int kEach = kMaxExperts / kWarpgroup;
+
+  static GRAFT_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(&ring() + 1); }
+  static GRAFT_DEVICE int tiles_of(unsigned length) { return (length + kUnitRows - 1) / kUnitRows; }
+
+  int start_, count_, lengths_[kEach];
 };
+
+// For a product over all tokens, whose units need no table.
+struct NoTiles {};
 
 GRAFT_DEVICE int listed_pair(const Params& p, const Unit& unit, int row) {
   return p.lists[int64_t{unit.group} * p.tokens + unit.first + row];
@@ -144,7 +146,9 @@ GRAFT_DEVICE int listed_pair(const Params& p, const Unit& unit, int row) {
 template <class Work>
 const char* launch_products(void (*kernel)(Work), const Work& work, int units, void* stream) {
   const dim3 blocks(min(units, work.p.multiprocessors));
-  return launch(kernel, {blocks, kProductThreads, sizeof(Ring) + sizeof(ListTiles)}, work, stream);
+  constexpr int kSharedBytes = sizeof(Ring) + sizeof(ListTiles::Shared);
+  static_assert(kSharedBytes <= 195 * 1024, "more would leave too little L1 for loads in flight");
+  return launch(kernel, {blocks, kProductThreads, kSharedBytes, 1, true}, work, stream);
 }
 
 const char* launch_routing(const Params& p, void* stream);

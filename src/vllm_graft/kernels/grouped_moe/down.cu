@@ -1,8 +1,8 @@
-// The down projections. The routed experts' come first. The shared expert's follows, in token order,
-// and adds each token's weighted results to its own sums, so no sum needs atomics or a pass of its own.
+// The down projections. The routed experts' come first. The shared expert's follows, in token
+// order, and adds each token's weighted results to its own sums, so no sum needs atomics.
 //
-// Both have the same columns in the same lane of a quad. So results are stored as threads hold them,
-// in whole sectors, and only the output is put in order.
+// Both have the same columns in the same lane of a quad. So results are stored as threads hold
+// them, in whole sectors, and only the output is put in order.
 #include "block.cuh"
 
 namespace graft::grouped {
@@ -16,7 +16,8 @@ GRAFT_DEVICE float& piece_sum(Sums& sums, int row, int piece, int i) {
 GRAFT_DEVICE void pack_piece(Sums& sums, int row, int piece, uint32_t (&words)[4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    words[i] = pack_bf16(piece_sum(sums, row, piece, 2 * i), piece_sum(sums, row, piece, 2 * i + 1));
+    words[i] =
+        pack_bf16(piece_sum(sums, row, piece, 2 * i), piece_sum(sums, row, piece, 2 * i + 1));
   }
 }
 
@@ -27,9 +28,9 @@ GRAFT_DEVICE uint4* piece_of(bf16* matrix, const Params& p, const Unit& unit, in
 }
 
 // A unit's weights are contiguous, and need not wait for the kernel before.
-GRAFT_DEVICE void prefetch_unit(const uint8_t* weights, const Unit& unit, const Operands& from) {
-  const int row_bytes = unit.steps * kStepBytes;
-  prefetch_to_l2(weights + int64_t{from.box_rows[0] + 2 * int(threadIdx.x)} * row_bytes, 2 * row_bytes);
+GRAFT_DEVICE void prefetch_unit(const uint8_t* weights, int row_bytes, const Operands& from) {
+  const int64_t row = from.box_rows[0] + 2 * threadIdx.x;
+  prefetch_to_l2(weights + row * row_bytes, 2 * row_bytes);
 }
 
 struct DownWork {
@@ -38,23 +39,25 @@ struct DownWork {
   Params p;
   TensorMap weights;
 
-  GRAFT_DEVICE void prepare() const {
-    ListTiles::get().build(p);
-    const Unit first = unit(blockIdx.x);
-    if (first.rows > 0) prefetch_unit(p.down.values, first, operands(first));
+  GRAFT_DEVICE ListTiles prepare() const {
+    const ListTiles tiles = ListTiles::of(p);
+    const Unit first = unit(tiles, blockIdx.x);
+    if (first.rows > 0) prefetch_unit(p.down.values, p.width, operands(first));
+    sync_warpgroup();
     wait_for_earlier_kernels();
+    return tiles;
   }
 
   GRAFT_DEVICE unsigned* claims() const { return &p.counters[kDownClaims].count; }
+  GRAFT_DEVICE int steps() const { return p.width / kStepBytes; }
 
-  GRAFT_DEVICE Unit unit(int index) const {
-    return ListTiles::get().unit(index, p.hidden / kUnitColumns, p.width / kStepBytes);
+  GRAFT_DEVICE Unit unit(const ListTiles& tiles, int index) const {
+    return tiles.unit(index, p.hidden / kUnitColumns);
   }
 
   GRAFT_DEVICE Operands operands(const Unit& unit) const {
     const int row = unit.group * p.hidden + unit.column * kUnitColumns;
-    const bool read_again = ListTiles::get().has_several(unit.group);
-    return {&weights, p.down.scales, {row, row + kBoxRows}, read_again,
+    return {&weights, p.down.scales, {row, row + kBoxRows},
             p.activations.values, p.activations.scales, p.width};
   }
 
@@ -79,24 +82,26 @@ struct SumWork {
   static constexpr int kFormat = kFp8;
 
   Params p;
-  TokenTiles tiles;
+  int tile_rows;
   TensorMap weights;
 
-  GRAFT_DEVICE void prepare() const {
-    const Unit first = unit(blockIdx.x);
-    if (first.first == 0) prefetch_unit(p.shared_down.values, first, operands(first));
+  GRAFT_DEVICE NoTiles prepare() const {
+    const Unit first = unit({}, blockIdx.x);
+    if (first.first == 0) prefetch_unit(p.shared_down.values, p.shared_width, operands(first));
     wait_for_earlier_kernels();
+    return {};
   }
 
   GRAFT_DEVICE unsigned* claims() const { return nullptr; }
+  GRAFT_DEVICE int steps() const { return p.shared_width / kStepBytes; }
 
-  GRAFT_DEVICE Unit unit(int index) const {
-    return tiles.unit(index, p.tokens, p.shared_width / kStepBytes);
+  GRAFT_DEVICE Unit unit(NoTiles, int index) const {
+    return unit_of_list(0, p.tokens, tile_rows, p.hidden / kUnitColumns, index);
   }
 
   GRAFT_DEVICE Operands operands(const Unit& unit) const {
     const int row = unit.column * kUnitColumns;
-    return {&weights, p.shared_down.scales, {row, row + kBoxRows}, true,
+    return {&weights, p.shared_down.scales, {row, row + kBoxRows},
             p.activations.values, p.activations.scales, p.width};
   }
 
@@ -115,9 +120,9 @@ struct SumWork {
     uint4 results[2][kPieces];
 #pragma unroll
     for (int i = 0; i < 2 * kPieces; ++i) {
-      const int row = i / kPieces, pair = choice * p.tokens + tokens[row];
-      results[row][i % kPieces] = {};
-      if (weights[row] != 0.0f) results[row][i % kPieces] = *piece_of(p.results, p, unit, pair, i % kPieces);
+      const int row = i / kPieces, piece = i % kPieces, pair = choice * p.tokens + tokens[row];
+      results[row][piece] = {};
+      if (weights[row] != 0.0f) results[row][piece] = *piece_of(p.results, p, unit, pair, piece);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kPieces; ++i) {
@@ -157,21 +162,25 @@ struct SumWork {
   }
 };
 
-GRAFT_KERNEL(kProductThreads, 1) graft_grouped_down_kernel(const __grid_constant__ DownWork work) {
+GRAFT_KERNEL(kProductThreads, 1)
+graft_grouped_down_kernel(const __grid_constant__ DownWork work) {
   run_products(work);
 }
 
-GRAFT_KERNEL(kProductThreads, 1) graft_grouped_sum_kernel(const __grid_constant__ SumWork work) {
+GRAFT_KERNEL(kProductThreads, 1)
+graft_grouped_sum_kernel(const __grid_constant__ SumWork work) {
   run_products(work);
 }
 
 const char* launch_down(const Params& p, void* stream) {
+  const int across = p.hidden / kUnitColumns;
   DownWork down = {p};
-  SumWork sum = {p, TokenTiles(p, p.hidden / kUnitColumns)};
+  SumWork sum = {p, tile_rows_for(p, across)};
   const char* error = down.weights.describe(p.down.values, p.local_experts * p.hidden, p.width);
   if (!error) error = sum.weights.describe(p.shared_down.values, p.hidden, p.shared_width);
   if (!error) error = launch_products(graft_grouped_down_kernel, down, p.multiprocessors, stream);
-  return error ? error : launch_products(graft_grouped_sum_kernel, sum, sum.tiles.units, stream);
+  const int sum_units = ceil_div(p.tokens, sum.tile_rows) * across;
+  return error ? error : launch_products(graft_grouped_sum_kernel, sum, sum_units, stream);
 }
 
 }  // namespace graft::grouped

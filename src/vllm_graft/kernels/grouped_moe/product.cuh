@@ -1,17 +1,18 @@
-// The loop behind every product of the block. A unit of work is up to 128 gathered token rows times
-// two boxes of 128 weight rows. One warpgroup fetches, 128 bytes of depth to a stage, and runs ahead
-// into the next unit. Two others multiply 64 tokens each, and hand their sums to the `Work`:
+// The loop behind every product of the block. A unit of work is up to 128 gathered token rows
+// times two boxes of 128 weight rows. One warpgroup fetches, 128 bytes of depth to a stage, and
+// runs ahead into the next unit. Two others multiply 64 tokens each. The `Work` supplies:
 //
-//   kFormat                      kFp8, whose sums are scaled after each stage, or kBf16
-//   void prepare()               by the fetching warpgroup; it waits for earlier kernels
-//   unsigned* claims()           counts the units that blocks have taken; null to take turns
-//   Unit unit(index)             past the last, one with no rows
-//   Operands operands(unit)
-//   int source(unit, row)        the row of `tokens` to gather
-//   int target(unit, row)        what finish() is told about the row
-//   void finish(unit, targets, sums)     by each warp that has rows; a target is -1 for no row
+//   kFormat                   kFp8, whose sums are scaled after each stage, or kBf16
+//   steps()                   the stages that a unit takes
+//   prepare()                 waits for earlier kernels; gives the fetching threads `tiles`
+//   claims()                  counts the units that blocks have taken; null if they take turns
+//   unit(tiles, index)        past the last, one with no rows
+//   operands(unit)
+//   source(unit, row)         the row of `tokens` to gather
+//   target(unit, row)         what finish() is told about the row
+//   finish(unit, targets, sums)   by each warp that has rows; a target is -1 for no row
 //
-// A row's sums depend on nothing else in its unit, so neither does any result on how rows are grouped.
+// A row's sums depend on nothing else in its unit, so the grouping of rows changes no result.
 #pragma once
 
 #include <operands.cuh>
@@ -24,18 +25,25 @@ constexpr int kBoxRows = TensorMap::kBoxRows, kStepBytes = TensorMap::kBoxBytes;
 constexpr int kUnitColumns = 2 * kBoxRows;
 constexpr int kStages = 4;
 constexpr int kProductThreads = 3 * kWarpgroup;
+constexpr int kClaimer = kWarp;  // The thread. The first warp is busy with the weights.
 
 struct alignas(16) Unit {
   int group;  // An expert, or a part of the depth.
   int first, rows;
-  int16_t column, steps;
+  int16_t column;
+  bool read_again;  // Other units want its weights too.
 };
+
+// The index-th unit of a list of rows, each tile of which makes `across` units.
+GRAFT_DEVICE Unit unit_of_list(int group, int length, int tile_rows, int across, unsigned index) {
+  const int first = index / across * tile_rows, rows = min(length - first, tile_rows);
+  return {group, first, rows, int16_t(index % across), length > tile_rows};
+}
 
 struct Operands {
   const TensorMap* weights;
   const float* weight_scales;
   int box_rows[2];
-  bool read_again;
   const uint8_t* tokens;
   const float* token_scales;
   int token_bytes;  // From row to row.
@@ -57,6 +65,9 @@ GRAFT_DEVICE int quad_lane() { return threadIdx.x % 4; }
 // Tells the compiler that a warp agrees on a value, which lets it use its uniform registers.
 GRAFT_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// With a limit, the compiler does not pool the warp's atomics and wait for the result at once.
+GRAFT_DEVICE unsigned next_ticket(unsigned* counter) { return atomicInc(counter, ~0u / 2); }
+
 // Word i of the quad's lane j becomes word j of its lane i.
 GRAFT_DEVICE void transpose_quad(uint32_t (&words)[4]) {
 #pragma unroll
@@ -65,7 +76,8 @@ GRAFT_DEVICE void transpose_quad(uint32_t (&words)[4]) {
 #pragma unroll
     for (int low = 0; low < 4; ++low) {
       if (low & bit) continue;
-      const uint32_t got = __shfl_xor_sync(kAllLanes, is_upper ? words[low] : words[low + bit], bit);
+      const uint32_t given = is_upper ? words[low] : words[low + bit];
+      const uint32_t got = __shfl_xor_sync(kAllLanes, given, bit);
       words[low] = is_upper ? got : words[low];
       words[low + bit] = is_upper ? words[low + bit] : got;
     }
@@ -79,7 +91,7 @@ struct Ring {
   float weight_scales[kStages][2];
   Unit units[kStages];  // Set in a unit's first stage.
   Barrier filled[kStages], emptied[kStages];
-  int claimed[2];
+  unsigned claim;
 };
 
 GRAFT_DEVICE Ring& ring() { return *shared_tiles<Ring>(); }
@@ -119,7 +131,8 @@ class Gather {
     uint8_t* to = tile + first_row() * kStepBytes + (piece() ^ first_row() % 8) * 16;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (rows_[turn] != kNone) copy_async<16>(to + turn * kTurnRows * kStepBytes, from + rows_[turn]);
+      if (rows_[turn] == kNone) continue;
+      copy_async<16>(to + turn * kTurnRows * kStepBytes, from + rows_[turn]);
     }
   }
 
@@ -138,8 +151,8 @@ class Gather {
 };
 
 template <int kFormat>
-GRAFT_DEVICE void fetch_stage(int stage, int step, const Unit& unit, const Operands& from,
-                              const Gather& gather) {
+GRAFT_DEVICE void fetch_stage(int stage, int step, int steps, const Unit& unit,
+                              const Operands& from, const Gather& gather) {
   Ring& r = ring();
   const int byte = (from.first_step + step) * kStepBytes;
   if (threadIdx.x == 0) {
@@ -147,7 +160,7 @@ GRAFT_DEVICE void fetch_stage(int stage, int step, const Unit& unit, const Opera
     r.filled[stage].arrive_expecting(sizeof(r.weights[stage]));
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
-      from.weights->copy_box(r.weights[stage][box], from.box_rows[box], byte, from.read_again,
+      from.weights->copy_box(r.weights[stage][box], from.box_rows[box], byte, unit.read_again,
                              r.filled[stage]);
     }
   }
@@ -157,7 +170,7 @@ GRAFT_DEVICE void fetch_stage(int stage, int step, const Unit& unit, const Opera
     if (const int box = threadIdx.x - (kWarpgroup - 2); box >= 0) {
       const unsigned row = box ? from.box_rows[1] : from.box_rows[0];
       copy_async<4>(&r.weight_scales[stage][box],
-                    from.weight_scales + row / kScaleBlock * unit.steps + step);
+                    from.weight_scales + row / kScaleBlock * steps + step);
     }
   }
   arrive_after_copies(r.filled[stage]);
@@ -168,29 +181,33 @@ template <class Work>
 GRAFT_DEVICE void fetch_units(const Work& work) {
   Ring& r = ring();
   Cursor at;
-  work.prepare();
+  const bool claims = work.claims() && threadIdx.x == kClaimer;
+  const auto tiles = work.prepare();
+  __syncwarp();
   let_next_kernel_start();
 #pragma unroll 1
-  for (int index = blockIdx.x, turn = 0;; turn ^= 1) {
-    Unit unit = work.unit(index);
+  for (int index = blockIdx.x;;) {
+    Unit unit = work.unit(tiles, index);
     unit.group = uniform(unit.group), unit.rows = uniform(unit.rows);
     if (unit.rows <= 0) break;
     const Operands from = work.operands(unit);
-    const Gather gather(from, Gather::own_row() < unit.rows ? work.source(unit, Gather::own_row()) : -1);
-    const bool claims = work.claims() && threadIdx.x == kWarp;
-    int claimed = 0;
+    const int row = Gather::own_row();
+    const Gather gather(from, row < unit.rows ? work.source(unit, row) : -1);
+    unsigned claim = 0;
 #pragma unroll 1
-    for (int step = 0; step < unit.steps; ++step, ++at.count) {
-      if (claims && step == max(unit.steps - 3, 0)) claimed = atomicInc(work.claims(), ~0u);
+    for (int step = 0; step < work.steps(); ++step, ++at.count) {
+      if (claims && step == max(work.steps() - 3, 0)) claim = next_ticket(work.claims());
       at.wait_until_free();
-      fetch_stage<Work::kFormat>(at.stage(), step, unit, from, gather);
+      fetch_stage<Work::kFormat>(at.stage(), step, work.steps(), unit, from, gather);
     }
     if (work.claims()) {
-      if (claims) r.claimed[turn] = claimed;
+      sync_warpgroup();  // All have read the last claim, and the last unit.
+      if (claims) r.claim = claim;
       sync_warpgroup();
-      index = uniform(r.claimed[turn]);
+      index = uniform(r.claim);
     }
     index += gridDim.x;
+    __syncwarp();
   }
   at.wait_until_free();
   if (threadIdx.x == 0) r.units[at.stage()].rows = 0, r.filled[at.stage()].arrive();
@@ -246,18 +263,18 @@ GRAFT_DEVICE void multiply_units(const Work& work) {
   for (;;) {
     at.wait_until_filled();
     Unit unit = ring().units[at.stage()];
-    unit.rows = uniform(unit.rows), unit.steps = uniform(unit.steps);
+    unit.rows = uniform(unit.rows);
     if (unit.rows <= 0) return;
     if (unit.rows <= group * kGroupRows) {
 #pragma unroll 1
-      for (int step = 0; step < unit.steps; ++step) at.wait_until_filled(), at.release();
+      for (int step = 0; step < work.steps(); ++step) at.wait_until_filled(), at.release();
       continue;
     }
     const int targets[] = {own_row < unit.rows ? work.target(unit, own_row) : -1,
                            own_row + 8 < unit.rows ? work.target(unit, own_row + 8) : -1};
     Sums sums = {};
 #pragma unroll 1
-    for (int step = 0; step < unit.steps; ++step) {
+    for (int step = 0; step < work.steps(); ++step) {
       at.wait_until_filled();
       show_stores_to_products();  // The gathered tokens.
       multiply_stage<Work::kFormat>(at, group, own_row, sums);

@@ -1,10 +1,11 @@
-// The router's product, then a warp for each token: it quantises the token, chooses its experts and
-// joins their lists. The product is cut along its depth where that fills more multiprocessors.
+// The router's product, then two warps for each token: one chooses its experts and joins their
+// lists, the other quantises it. The product is cut along its depth if that fills more SMs.
 #include "block.cuh"
 
 namespace graft::grouped {
 
-constexpr int kChoosingWarps = 4;
+constexpr int kMaxParts = 8;
+constexpr int kBlockTokens = 4, kChoosingThreads = 2 * kBlockTokens * kWarp;
 
 constexpr int padded_experts(const Params& p) {
   return ceil_div(p.experts, kUnitColumns) * kUnitColumns;
@@ -14,21 +15,21 @@ struct LogitsWork {
   static constexpr int kFormat = kBf16;
 
   Params p;
-  TokenTiles tiles;
+  int tile_rows, across;
   TensorMap router;
 
-  GRAFT_DEVICE void prepare() const {
+  GRAFT_DEVICE NoTiles prepare() const {
     wait_for_earlier_kernels();
-    if (blockIdx.x != 0) return;
-    for (int i = threadIdx.x; i < kFirstList + p.local_experts; i += kWarpgroup) {
-      p.counters[i].count = 0;
-    }
+    const int counters = blockIdx.x == 0 ? kFirstList + p.local_experts : 0;
+    for (int i = threadIdx.x; i < counters; i += kWarpgroup) p.counters[i].count = 0;
+    return {};
   }
 
   GRAFT_DEVICE unsigned* claims() const { return nullptr; }
+  GRAFT_DEVICE int steps() const { return p.hidden * kBf16 / kStepBytes / p.parts; }
 
-  GRAFT_DEVICE Unit unit(int index) const {
-    Unit unit = tiles.unit(index, p.tokens, p.hidden * kBf16 / kStepBytes / p.parts);
+  GRAFT_DEVICE Unit unit(NoTiles, int index) const {
+    Unit unit = unit_of_list(0, p.tokens, tile_rows, across, index);
     unit.group = unit.column % p.parts, unit.column /= p.parts;
     return unit;
   }
@@ -36,8 +37,8 @@ struct LogitsWork {
   GRAFT_DEVICE Operands operands(const Unit& unit) const {
     const int row = unit.column * kUnitColumns;
     const auto* x = reinterpret_cast<const uint8_t*>(p.x);
-    return {&router, nullptr, {row, row + kBoxRows}, true,
-            x,       nullptr, p.x_stride * kBf16,    unit.group * unit.steps};
+    return {&router, nullptr, {row, row + kBoxRows}, x, nullptr, p.x_stride * kBf16,
+            unit.group * steps()};
   }
 
   GRAFT_DEVICE int source(const Unit& unit, int row) const { return unit.first + row; }
@@ -49,7 +50,8 @@ struct LogitsWork {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (targets[row] < 0) continue;
-      float* logits = p.logits + int64_t{targets[row]} * padded_experts(p) + unit.column * kUnitColumns;
+      float* logits =
+          p.logits + int64_t{targets[row]} * padded_experts(p) + unit.column * kUnitColumns;
 #pragma unroll
       for (int i = 0; i < kUnitColumns / 8; ++i) {
         reinterpret_cast<float2*>(logits)[4 * i + quad_lane()] = {sums.at(i / 16, row, i % 16, 0),
@@ -59,27 +61,29 @@ struct LogitsWork {
   }
 };
 
-GRAFT_KERNEL(kProductThreads, 1) graft_grouped_logits_kernel(const __grid_constant__ LogitsWork work) {
+GRAFT_KERNEL(kProductThreads, 1)
+graft_grouped_logits_kernel(const __grid_constant__ LogitsWork work) {
   run_products(work);
 }
 
 // Half a warp takes a group of 128 values. Returns the shared expert's logit.
 GRAFT_DEVICE float quantize_token(const Params& p, int token) {
-  constexpr int kTurn = 8 * kWarp, kTurnsAtOnce = 8;
+  constexpr int kTurn = 8 * kWarp, kTurnsAtOnce = 4;
   const bf16* x = p.x + int64_t{token} * p.x_stride;
   float logit = 0.0f;
 #pragma unroll 1
   for (int start = lane_id() * 8; start < p.hidden; start += kTurnsAtOnce * kTurn) {
-    Pack<8> packs[kTurnsAtOnce];
+    Pack<8> packs[kTurnsAtOnce], gates[kTurnsAtOnce];
 #pragma unroll
     for (int turn = 0; turn < kTurnsAtOnce; ++turn) {
-      packs[turn] = Pack<8>::load(x + min(start + turn * kTurn, p.hidden - 8));
+      const int column = min(start + turn * kTurn, p.hidden - 8);
+      packs[turn] = Pack<8>::load(x + column), gates[turn] = Pack<8>::load(p.shared_gate + column);
     }
 #pragma unroll
     for (int turn = 0; turn < kTurnsAtOnce; ++turn) {
       const int column = start + turn * kTurn;
       if (column >= p.hidden) break;
-      const Pack<8> v = packs[turn], gate = Pack<8>::load(p.shared_gate + column);
+      const Pack<8> v = packs[turn], gate = gates[turn];
       float largest = 0.0f;
 #pragma unroll
       for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(v[i])), logit += v[i] * gate[i];
@@ -99,10 +103,14 @@ GRAFT_DEVICE void add_parts(const Params& p, int token, float* logits) {
   for (int i = 0; i < kExperts / 4 / kWarp; ++i) {
     const int at = i * kWarp + lane_id();
     float4 total = {};
-#pragma unroll 4
-    for (int part = 0; part < p.parts; ++part) {
+    float4 parts[kMaxParts] = {};
+#pragma unroll
+    for (int part = 0; part < kMaxParts; ++part) {
       const float* row = p.logits + (int64_t{part} * p.tokens + token) * kExperts;
-      const float4 more = reinterpret_cast<const float4*>(row)[at];
+      if (part < p.parts) parts[part] = reinterpret_cast<const float4*>(row)[at];
+    }
+#pragma unroll
+    for (const float4& more : parts) {
       total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
     }
     reinterpret_cast<float4*>(logits)[at] = total;
@@ -111,41 +119,49 @@ GRAFT_DEVICE void add_parts(const Params& p, int token, float* logits) {
 }
 
 template <int kExperts>
-GRAFT_KERNEL(kChoosingWarps * kWarp, 8) graft_grouped_choose_kernel(const Params p) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
-  const int token = blockIdx.x * kChoosingWarps + warp_id();
-  if (token >= p.tokens) return;
-  const bool real = !(p.is_padding && p.is_padding[token]);
+GRAFT_DEVICE void route_token(const Params& p, int token, bool real) {
   float* logits = shared_memory<float>() + warp_id() * kExperts;
   add_parts<kExperts>(p, token, logits);
   const Choice choice = choose<kExperts / kWarp>(logits, p.experts, p.top_k);
-  const int expert = real && lane_id() < p.top_k ? local_index(p, choice.expert) : -1;
-  const int rank = expert >= 0 ? atomicInc(&p.counters[kFirstList + expert].count, ~0u) : 0;
+  if (lane_id() >= p.top_k) return;
+  const int pair = lane_id() * p.tokens + token, expert = real ? local_index(p, choice.expert) : -1;
+  p.pair_weights[pair] = expert >= 0 ? choice.weight : 0.0f;
+  if (expert < 0) return;
+  p.lists[int64_t{expert} * p.tokens + next_ticket(&p.counters[kFirstList + expert].count)] = pair;
+}
 
+template <int kExperts>
+GRAFT_KERNEL(kChoosingThreads, 4) graft_grouped_choose_kernel(const Params p) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int token = blockIdx.x * kBlockTokens + warp_id() % kBlockTokens;
+  if (token >= p.tokens) return;
+  const bool real = !(p.is_padding && p.is_padding[token]);
+  if (warp_id() < kBlockTokens) return route_token<kExperts>(p, token, real);
   const float shared_logit = quantize_token(p, token);
-  if (lane_id() > p.top_k) return;
-  const int pair = lane_id() * p.tokens + token;
-  const bool is_shared = real && lane_id() == p.top_k;
-  p.pair_weights[pair] = expert >= 0 ? choice.weight : is_shared ? sigmoid(shared_logit) : 0.0f;
-  if (expert >= 0) p.lists[int64_t{expert} * p.tokens + rank] = pair;
+  if (lane_id() != 0) return;
+  p.pair_weights[p.top_k * p.tokens + token] = real ? sigmoid(shared_logit) : 0.0f;
 }
 
 const char* launch_routing(const Params& p, void* stream) {
   const int experts = padded_experts(p);
-  LogitsWork work = {p, TokenTiles(p, experts / kUnitColumns * p.parts)};
+  const int across = experts / kUnitColumns * p.parts;
+  LogitsWork work = {p, tile_rows_for(p, across), across};
+  const int units = ceil_div(p.tokens, work.tile_rows) * across;
   const char* error = work.router.describe(p.router, p.experts, p.hidden * kBf16);
-  if (!error) error = launch_products(graft_grouped_logits_kernel, work, work.tiles.units, stream);
+  if (!error) error = launch_products(graft_grouped_logits_kernel, work, units, stream);
   if (error) return error;
   const auto kernel = experts == kUnitColumns ? graft_grouped_choose_kernel<kUnitColumns>
                                               : graft_grouped_choose_kernel<kMaxExperts>;
-  const int shared_bytes = kChoosingWarps * experts * sizeof(float);
-  const Grid grid = {dim3(ceil_div(p.tokens, kChoosingWarps)), kChoosingWarps * kWarp, shared_bytes};
-  return launch(kernel, grid, p, stream);
+  const int shared_bytes = kBlockTokens * experts * sizeof(float);
+  const dim3 blocks(ceil_div(p.tokens, kBlockTokens));
+  return launch(kernel, {blocks, kChoosingThreads, shared_bytes, 1, true}, p, stream);
 }
 
 const char* launch_block(const Params& p, void* stream) {
-  if (p.experts > kMaxExperts || p.top_k >= kWarp) return "too many experts or choices";
+  if (p.experts > kMaxExperts || p.top_k > kWarp || p.parts > kMaxParts) {
+    return "too many experts, choices or parts";
+  }
   const char* error = launch_routing(p, stream);
   if (!error) error = launch_up(p, stream);
   return error ? error : launch_down(p, stream);

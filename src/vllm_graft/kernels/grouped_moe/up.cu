@@ -11,34 +11,29 @@ struct UpWork {
   Params p;
   TensorMap routed, shared;
 
-  GRAFT_DEVICE void prepare() const {
+  GRAFT_DEVICE ListTiles prepare() const {
     wait_for_earlier_kernels();
-    ListTiles::get().build(p);
+    return ListTiles::of(p);
   }
 
   GRAFT_DEVICE unsigned* claims() const { return &p.counters[kUpClaims].count; }
+  GRAFT_DEVICE int steps() const { return p.hidden / kStepBytes; }
 
-  GRAFT_DEVICE Unit unit(int index) const {
-    const ListTiles& tiles = ListTiles::get();
-    const int across = p.width / kBoxRows, steps = p.hidden / kStepBytes;
-    const int past_routed = index - tiles.count() * across;
-    if (past_routed < 0) return tiles.unit(index, across, steps);
-    const int shared_across = p.shared_width / kBoxRows;
-    const int first = past_routed / shared_across * kUnitRows;
-    const int16_t column = past_routed % shared_across;
-    return {kShared, first, min(p.tokens - first, kUnitRows), column, int16_t(steps)};
+  GRAFT_DEVICE Unit unit(const ListTiles& tiles, int index) const {
+    const int across = p.width / kBoxRows, past_routed = index - tiles.count() * across;
+    if (past_routed < 0) return tiles.unit(index, across);
+    return unit_of_list(kShared, p.tokens, kUnitRows, p.shared_width / kBoxRows, past_routed);
   }
 
   GRAFT_DEVICE Operands operands(const Unit& unit) const {
     const Quantized& x = p.inputs;
     const int column = unit.column * kBoxRows;
     if (unit.group == kShared) {
-      return {&shared, p.shared_up.scales, {column, column + p.shared_width}, true,
+      return {&shared, p.shared_up.scales, {column, column + p.shared_width},
               x.values, x.scales, p.hidden};
     }
     const int row = unit.group * 2 * p.width + column, gate = p.up_before_gate * p.width;
-    const bool read_again = ListTiles::get().has_several(unit.group);
-    return {&routed, p.up.scales, {row + gate, row + p.width - gate}, read_again,
+    return {&routed, p.up.scales, {row + gate, row + p.width - gate},
             x.values, x.scales, p.hidden};
   }
 
@@ -47,7 +42,8 @@ struct UpWork {
   }
 
   GRAFT_DEVICE int target(const Unit& unit, int row) const {
-    return unit.group == kShared ? p.top_k * p.tokens + unit.first + row : listed_pair(p, unit, row);
+    if (unit.group == kShared) return p.top_k * p.tokens + unit.first + row;
+    return listed_pair(p, unit, row);
   }
 
   GRAFT_DEVICE void finish(const Unit& unit, const int (&targets)[2], Sums& sums) const {
@@ -69,7 +65,8 @@ struct UpWork {
         if (targets[row] < 0) continue;
         reinterpret_cast<uint4*>(p.activations.values + at)[4 * half + quad_lane()] = bytes;
       }
-      if (targets[row] >= 0 && quad_lane() == 0) p.activations.scales[at / kScaleBlock] = group.scale;
+      if (targets[row] < 0 || quad_lane() != 0) continue;
+      p.activations.scales[at / kScaleBlock] = group.scale;
     }
   }
 
@@ -77,7 +74,7 @@ struct UpWork {
   static GRAFT_DEVICE uint4 sixteen_columns(const GroupScale& group, const float* v) {
     uint32_t w[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) w[i] = group.pack(v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]);
+    for (int i = 0; i < 4; ++i, v += 4) w[i] = group.pack(v[0], v[1], v[2], v[3]);
     transpose_quad(w);
     return {(w[0] & 0xffff) | w[1] << 16, (w[2] & 0xffff) | w[3] << 16,
             w[0] >> 16 | (w[1] & 0xffff0000), w[2] >> 16 | (w[3] & 0xffff0000)};

@@ -139,6 +139,7 @@ struct Grid {
   int threads;
   int shared_bytes;
   int cluster = 1;
+  bool wants_l1 = false;  // It holds the loads in flight.
 };
 
 // Returns null, or the reason for the failure.
@@ -146,8 +147,9 @@ template <class Params>
 const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void* stream) {
   constexpr int kSharedWithoutOptIn = 48 * 1024;
   // Kernels overlap on an SM only if they split its L1 and shared memory alike.
-  cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                           cudaSharedmemCarveoutMaxShared);
+  const int shared_percent = grid.wants_l1 ? 25 : 100;
+  cudaError_t error =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent);
   if (error == cudaSuccess && grid.shared_bytes > kSharedWithoutOptIn) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit);
   }
