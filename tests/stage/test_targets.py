@@ -63,7 +63,8 @@ def test_every_image_has_a_base_of_its_release():
 
 def test_a_release_overrides_the_targets_fields():
     assert find_target("h100", "0.35.0").kernels
-    assert not find_target("h100", "0.22.1").kernels
+    assert find_target("h100", "0.22.1").kernels
+    assert not find_target("h100", "0.10.1.1").kernels
     assert find_target("h100", "9.9").kernels
 
 
