@@ -14,29 +14,18 @@ def stock_blocks(
     folder: Path, is_fp8: bool, layers: int = 1, backend: str = "auto", **sizes: int
 ) -> Iterator[torch.nn.ModuleList]:
     """Each block is the `mlp` of a layer. `sizes` replace fields of the model's config."""
-    from vllm import distributed
-    from vllm.config import set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.model_loader.utils import configure_quant_config
     from vllm.models.qwen3_5.nvidia import model as qwen
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker.workspace import init_workspace_manager
 
-    config = EngineArgs(
-        str(geometry.write_config(folder, is_fp8, max(layers, 4), **sizes)),
-        moe_backend=backend,
-        skip_tokenizer_init=True,
-        language_model_only=True,
-        max_model_len=256,
-    ).create_engine_config()
+    from benchmarks.standalone import engine_config, one_rank
+
+    config = engine_config(folder, is_fp8, sizes, moe_backend=backend, enforce_eager=False)
     if is_fp8:
         configure_quant_config(config.quant_config, qwen.Qwen3_5MoeForConditionalGeneration)
-    with set_current_vllm_config(config), contextlib.ExitStack() as stack:
-        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        stack.callback(distributed.destroy_distributed_environment)
-        distributed.initialize_model_parallel()
-        stack.callback(distributed.destroy_model_parallel)
+    with one_rank(config, folder):
         init_workspace_manager(torch.device("cuda"))
         with set_default_torch_dtype(torch.bfloat16), torch.device("cuda"):
             names = (f"language_model.model.layers.{index}.mlp" for index in range(layers))

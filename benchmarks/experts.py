@@ -1,26 +1,22 @@
 """One FP8 MoE block of Qwen3.6-35B-A3B at large batch: vLLM's own layer against our kernels."""
 
-import argparse
-import json
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import geometry, inputs, report
+from benchmarks import geometry, inputs
 from benchmarks.blocks import stock_blocks
 from benchmarks.timing import graph_microseconds
-from scripts.harness import host
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
 from vllm_graft.kernels.moe.reference import moe_reference
 
 TOKENS = (129, 256, 512, 1024, 2048, 4096, 8192)
 _CALLS = 4  # In one graph. Each reads far more weights than L2 holds.
 _JUDGED_ROWS = 256
-_COLUMNS = {
+COLUMNS = {
     "Routing": "{routing}",
     "Tokens": "{tokens}",
     "Stock, us": "{stock_us:.0f}",
@@ -65,31 +61,9 @@ def _compare(block: Any, tokens: int) -> dict[str, float]:
     return figures | {"ratio": stock["us"] / ours["us"]}
 
 
-def measure_experts(batches: list[int]) -> Iterator[dict[str, Any]]:
+def measure_experts(batches: Sequence[int]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder, stock_blocks(Path(folder), is_fp8=True) as model:
         for routing in ("uniform", "skewed"):
             geometry.refill(model, skewed=routing == "skewed")
             for tokens in batches:
                 yield {"routing": routing, "tokens": tokens, **_compare(model[0].mlp, tokens)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS, metavar="N")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
-    options = parser.parse_args()
-    if min(options.tokens) < 1:
-        parser.error("tokens must be positive")
-    if host.device() != "hopper":
-        sys.exit("error: the benchmarks need a Hopper GPU (H100 or H200), and none was found")
-    host.configure_environment()
-    rows = list(measure_experts(options.tokens))
-    cells = ([cell.format(**row) for cell in _COLUMNS.values()] for row in rows)
-    print(report.table(list(_COLUMNS), cells))
-    print(f"Measured on one {torch.cuda.get_device_name()}.")
-    if options.json:
-        options.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), "moe": rows}))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """One gated-delta layer's prefill, from its projections to its normed output: stock and ours."""
 
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 
 from benchmarks import inputs, report
 from benchmarks.timing import graph_microseconds
-from scripts.harness import host
 from vllm_graft.kernels.gated_delta.layer import HEAD, Cache
 from vllm_graft.kernels.gated_delta.reference import gated_delta_prefill_reference
 
@@ -86,10 +84,3 @@ def gated_delta_prefill_table(rows: list[dict[str, Any]]) -> str:
     }
     cells = ([cell.format(**row) for cell in columns.values()] for row in rows)
     return report.table(list(columns), cells)
-
-
-if __name__ == "__main__":
-    if host.device() != "hopper":
-        sys.exit("error: the benchmarks need a Hopper GPU (H100 or H200), and none was found")
-    host.configure_environment()
-    print(gated_delta_prefill_table(measure_gated_delta_prefill()))

@@ -14,6 +14,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {line} |\n" for line in lines)
 
 
+def formatted_table(columns: dict[str, str], rows: Iterable[dict[str, Any]]) -> str:
+    """`columns` maps each heading to a format of a row's fields."""
+    return table(list(columns), ([cell.format(**row) for cell in columns.values()] for row in rows))
+
+
+def card() -> str:
+    import torch
+
+    return torch.cuda.get_device_name()
+
+
 def _ratio_table(size: str, stock: dict[str, float], ours: dict[str, float]) -> str:
     return table(
         [size, "Stock, ms", "Ours, ms", "Ratio"],
@@ -64,8 +75,7 @@ def kernel_table(rows: list[dict[str, Any]]) -> str:
         columns |= {"Stock, us": "{stock_us:.1f}", "Ours, us": "{ours_us:.1f}"}
         columns["Ours, TB/s"] = "{rate:.2f}"
         rows = [row | {"rate": row["bytes"] / row["ours_us"] / 1e6} for row in rows]
-    columns = {"Kernel": "{kernel}", "Tokens": "{tokens}"} | columns
-    return table(list(columns), ([cell.format(**row) for cell in columns.values()] for row in rows))
+    return formatted_table({"Kernel": "{kernel}", "Tokens": "{tokens}"} | columns, rows)
 
 
 def trace_table(trace: list[tuple[str, float, float]], most: int = 16) -> str:

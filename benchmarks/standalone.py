@@ -20,9 +20,8 @@ def engine_config(folder: Path, is_fp8: bool, sizes: dict[str, int], **options: 
         str(geometry.write_config(folder, is_fp8, layers=4, **sizes)),
         skip_tokenizer_init=True,
         language_model_only=True,
-        enforce_eager=True,
         max_model_len=256,
-        **options,
+        **{"enforce_eager": True} | options,
     ).create_engine_config()
 
 

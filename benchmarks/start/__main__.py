@@ -18,7 +18,7 @@ import torch
 from benchmarks import geometry, report
 from benchmarks.engine import model_flags
 from benchmarks.start import events
-from scripts.harness import host
+from benchmarks.usage import require_hopper, stock_site
 from scripts.harness.server import ServerError, serve
 from scripts.harness.tiny_model import byte_tokenizer
 from vllm_graft.caches import bake
@@ -104,23 +104,19 @@ def _parse() -> argparse.Namespace:
     add("--weights", choices=["fp8", "bf16"], default="fp8")
     add("--layers", type=int, default=40, metavar="N")
     add("--drafts", type=int, default=0, metavar="N", help="MTP draft tokens")
-    add("--stock-site", type=Path, metavar="DIR", help="as for `python -m benchmarks`")
+    add("--stock-site", type=stock_site, metavar="DIR", help="as for `python -m benchmarks`")
     add("--stock-limit", type=float, metavar="X", help="stop stock at X times our seconds; 0: skip")
     add("--record", action="store_true", help="add our side's Triton kernels to the recipe")
     add("--json", type=Path, metavar="FILE", help="also write every figure, and the logs, here")
     options = parser.parse_args()
     if options.layers < 4 or options.drafts < 0 or (options.stock_limit or 0) < 0:
         parser.error("there must be 4 layers or more; drafts and the limit must not be negative")
-    if options.stock_site and not (options.stock_site / "vllm").is_dir():
-        parser.error(f"there is no vllm/ in {options.stock_site}")
     return options
 
 
 def main() -> None:
     options = _parse()
-    if host.device() != "hopper":
-        sys.exit("error: the benchmarks need a Hopper GPU (H100 or H200), and none was found")
-    host.configure_environment()
+    require_hopper()
     sides: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

@@ -1,6 +1,6 @@
 """The batches of BF16 experts that our kernels take from FlashInfer, which keeps all others.
 
-`python -m benchmarks.takeover` writes the tables, one for each card.
+`python -m benchmarks takeover` writes the tables, one for each card.
 """
 
 import functools
