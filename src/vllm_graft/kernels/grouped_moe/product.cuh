@@ -105,7 +105,7 @@ struct Cursor {
   GRAFT_DEVICE void wait_until_free() const { ring().emptied[stage()].wait(count / kStages - 1); }
   GRAFT_DEVICE void release() {
     __syncwarp();
-    if (lane_id() == 0) ring().emptied[stage()].arrive();
+    ring().emptied[stage()].arrive();
     ++count;
   }
 };
@@ -288,7 +288,7 @@ template <class Work>
 GRAFT_DEVICE void run_products(const Work& work) {
   if (threadIdx.x < kStages) {
     ring().filled[threadIdx.x].init(kWarpgroup + 1);
-    ring().emptied[threadIdx.x].init(kUnitRows / kWarpRows);
+    ring().emptied[threadIdx.x].init(2 * kWarpgroup);
     Barrier::publish();
   }
   __syncthreads();
