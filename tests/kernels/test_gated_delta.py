@@ -123,6 +123,21 @@ def test_a_graph_follows_its_slots_and_does_not_drift(cuda):
     assert_caches_agree(cache, exact)
 
 
+@pytest.mark.slow
+def test_a_slowly_decaying_state_does_not_drift(device):
+    weights = gated_delta_weights(device, 1, 1)
+    weights.a_log.fill_(-12.0)
+    cache, requests = gated_delta_cache(weights, 2), requests_on(device, [[1]])
+    exact = exact_copy(cache)
+    for _ in range(4096):
+        inputs = gated_delta_inputs(weights, 1)
+        out = gated_delta_decode(*inputs, weights, cache, requests)
+        expected = gated_delta_reference(*inputs, weights, exact, requests)
+    print(f"The state's relative error: {relative_error(cache.state, exact.state):.1e}")
+    assert_rows_close(out, expected)
+    assert_caches_agree(cache, exact)
+
+
 def test_bad_arguments_name_their_cause():
     cpu = torch.device("cpu")
     weights = gated_delta_weights(cpu, 1, 2)
