@@ -31,7 +31,7 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
 
 
 def is_default_release() -> bool:
-    """0.22.1 has no JIT warm-up and no prefill of ours, and cases.py does not know its layers."""
+    """0.22.1 has no JIT warm-up, and cases.py does not know its layers."""
     from vllm.config import KernelConfig
 
     return hasattr(KernelConfig, "enable_jit_warmup")
@@ -42,8 +42,7 @@ def _model_options(drafts: int, environment: Mapping[str, str] = os.environ) -> 
 
     options: dict[str, Any] = {}
     # Stock's default needs FlashInfer. On our side a named back end would replace our prefill.
-    has_our_prefill = environment.get("VLLM_GRAFT_KERNELS") != "0" and is_default_release()
-    if not has_our_prefill and not has_flashinfer():
+    if environment.get("VLLM_GRAFT_KERNELS") == "0" and not has_flashinfer():
         options["gdn_prefill_backend"] = "triton"
     if drafts:
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}

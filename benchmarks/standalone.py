@@ -60,7 +60,9 @@ def gated_delta_batch(
     cache.hash_block_size = cache.cache_hit_alignment_tokens = block_size
     spec = MambaSpec(block_size=block_size or 256, shapes=(), dtypes=())
     builder = GDNAttentionMetadataBuilder(spec, ["layer"], config, device)
-    builder.checkpoint_builder.checkpoint_alignment = 64
+    if block_size:
+        builder.checkpoint_builder.checkpoint_alignment = 64
+    builder.use_full_cuda_graph = False  # Its buffers have no room for these drafts.
     builder.use_spec_decode = bool(drafts)
     builder.num_spec = builder.num_speculative_blocks = drafts
 

@@ -13,15 +13,36 @@ LENGTHS = [9, 6, 3]
 FORCED = [5, 400, 77]
 
 
-def generate(engine, prompts, lengths, **options):
+def greedy(length, **options):
     from vllm import SamplingParams
 
-    options |= {"temperature": 0, "ignore_eos": True, "logprobs": 5}
+    return SamplingParams(max_tokens=length, temperature=0, ignore_eos=True, logprobs=5, **options)
+
+
+def generate(engine, prompts, lengths, **options):
     outputs = engine.generate(
         [{"prompt_token_ids": prompt} for prompt in prompts],
-        [SamplingParams(max_tokens=n, **options) for n in lengths],
+        [greedy(n, **options) for n in lengths],
         use_tqdm=False,
     )
+    return described(outputs)
+
+
+def join(engine, launches):
+    """A second prompt arrives once the first has a token."""
+    core, finished = engine.llm_engine, []
+    launches.clear()
+    core.add_request("early", {"prompt_token_ids": [21, 22, 23]}, greedy(5))
+    while not core.step():
+        pass
+    core.add_request("late", {"prompt_token_ids": [31, 32, 33, 34, 35]}, greedy(2))
+    while core.has_unfinished_requests():
+        finished += [output for output in core.step() if output.finished]
+    assert len(finished) == 2
+    return {"outputs": described(finished), "launches": dict(launches)}
+
+
+def described(outputs):
     return [
         {
             "prompt": output.prompt_token_ids,
@@ -37,7 +58,7 @@ def generate(engine, prompts, lengths, **options):
 
 
 def count_launches():
-    """By kernel, and by whether the launch came from inside the compiled graph."""
+    """By kernel and place: in a piece of the compiled graph, between two, or in plain Python."""
     from vllm_graft.kernels import library
 
     counts, loaded = collections.Counter(), library.load()
@@ -48,6 +69,8 @@ def count_launches():
             while frame := frame.f_back:
                 if frame.f_code.co_filename.endswith("piecewise_backend.py"):
                     where = "compiled"
+                elif frame.f_code.co_filename.endswith("v0_22/gated_delta.py"):
+                    where = "between"
             counts[f"{where} {name.removeprefix('graft_')}"] += 1
             return getattr(loaded, name)
 
@@ -71,6 +94,7 @@ def decode(model, backend, is_async):
     result["reusing"] = generate(engine, PROMPTS, LENGTHS)
     result["steps_reused"] = runner.graft_reuse.steps_reused
     result["resumed"] = generate(engine, [PROMPTS[0] + result["first"][0]["tokens"]], [3])
+    result["joined"] = join(engine, launches)
     return result | {"loaded_from_cache": compilation_counter.num_aot_artifacts_loaded}
 
 
@@ -106,6 +130,7 @@ def draft(model, backend, is_async):
     result |= {"accepting": generate(engine, [prompt], [9]), "steps": len(steps)}
 
     runner.drafter.propose = propose
+    result["joined"] = join(engine, launches)
     forcing.start(runner)
     options = forcing.request_options(FORCED)
     return result | {"forced": generate(engine, PROMPTS[:2], [len(FORCED)] * 2, **options)}

@@ -91,10 +91,11 @@ def test_compiled_prefill_and_chained_decode_match_transformers(checkpoint, deco
     assert_matches_transformers(checkpoint, decoded["first"])
 
 
-def test_the_compiled_graph_runs_only_our_moe_and_decode_runs_every_kernel(decoded):
+def test_the_compiled_graph_runs_our_moe_and_prefill_and_decode_runs_every_kernel(decoded):
     launches, steps = decoded["launches"], len(decoded["first"][0]["tokens"]) - 1
     compiled = {name.split()[1]: count for name, count in launches.items() if "compiled" in name}
     assert compiled == dict.fromkeys(("linear", "moe_route", "moe_up", "moe_down"), 3)
+    assert launches["between gated_delta_prefill"] == 2
     per_step = {"norm": 7, "gated_delta": 2, "rotate_heads": 1, "gate_heads": 1, "moe_down": 3}
     assert {kernel: launches[f"python {kernel}"] / steps for kernel in per_step} == per_step
 
@@ -109,6 +110,16 @@ def test_reused_inputs_give_the_same_bits(decoded):
 def test_a_prompt_resumes_from_the_state_that_our_kernel_cached(checkpoint, decoded):
     assert decoded["resumed"][0]["cached"] == 32
     assert_matches_transformers(checkpoint, decoded["resumed"])
+
+
+def assert_joined(checkpoint, joined):
+    assert joined["launches"]["between gated_delta"] == 2
+    assert joined["launches"]["between gated_delta_prefill"] == 4
+    assert_matches_transformers(checkpoint, joined["outputs"])
+
+
+def test_a_prompt_joins_a_request_that_decodes(checkpoint, decoded):
+    assert_joined(checkpoint, decoded["joined"])
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +137,11 @@ def test_drafts_are_accepted_and_rolled_back(checkpoint, drafted):
 
 
 @pytest.mark.slow
+def test_a_prompt_joins_a_request_with_drafts(checkpoint, drafted):
+    assert_joined(checkpoint, drafted["joined"])
+
+
+@pytest.mark.slow
 def test_verify_forces_tokens_among_drafts(checkpoint, drafted):
     assert [output["tokens"] for output in drafted["forced"]] == [FORCED, FORCED]
     assert_matches_transformers(checkpoint, drafted["forced"])
@@ -138,4 +154,5 @@ def test_inductor_compiles_the_graph_and_a_second_start_loads_it(checkpoint, tmp
         assert result["loaded_from_cache"] == from_cache
         assert result["launches"]["compiled moe_down"] == 3
         assert_matches_transformers(checkpoint, result["first"])
+        assert_joined(checkpoint, result["joined"])
         assert result["steps_reused"] and result["reusing"] == result["first"]

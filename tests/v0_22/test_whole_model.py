@@ -5,9 +5,13 @@ import pytest
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm("0.22.1")]
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_log_probabilities_are_as_close_to_transformers_as_stocks(drafts):
+@pytest.mark.parametrize(
+    ("is_fp8", "drafts", "mixed"),
+    [(True, 0, False), (True, 0, True), (True, 3, True), (False, 0, True)],
+    ids=["decode", "mixed", "mixed with drafts", "mixed in BF16"],
+)
+def test_log_probabilities_are_as_close_to_transformers_as_stocks(is_fp8, drafts, mixed):
     from benchmarks.accuracy import measure_accuracy
 
-    errors = measure_accuracy(is_fp8=True, drafts=drafts)["logprob_error"]
+    errors = measure_accuracy(is_fp8, drafts, mixed=mixed)["logprob_error"]
     assert errors["ours"] <= errors["stock"]

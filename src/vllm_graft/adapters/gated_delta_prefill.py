@@ -1,6 +1,7 @@
 """Our gated-delta kernels for batches that hold prompts, and for piecewise CUDA graphs."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,22 +26,30 @@ _logger = init_logger("vllm.graft")
 
 
 def covers(name: str, layer: Any) -> bool:
-    """A prefill back end that the operator chose keeps its work, and vLLM's log names it."""
     if not gated_delta.covers(name, layer) or layer.graft_kernel is None:
         return False
-    options = layer.vllm_config.additional_config
+    return not is_back_end_chosen(layer.vllm_config)
+
+
+def is_back_end_chosen(config: Any) -> bool:
+    """A prefill back end that the operator chose keeps its work, and vLLM's log names it."""
+    options = config.additional_config
     chosen = options.get("gdn_prefill_backend", "auto") if isinstance(options, dict) else "auto"
-    return str(chosen).strip().lower() == "auto"
+    return str(chosen).strip().lower() != "auto"
 
 
-def bind(layer: Any, config: Any) -> None:
-    layer.graft_prefill_limit = None
-    if (
+def flashinfer_keeps_long_batches(layer: Any, config: Any) -> bool:
+    return bool(
         layer.gdn_prefill_backend == "flashinfer"
         and gated_delta.weights_of(layer).value_heads < _ENOUGH_HEADS
         and config.scheduler_config.max_num_batched_tokens > _MAX_TOKENS_WITH_FEW_HEADS
         and has_flashinfer()
-    ):
+    )
+
+
+def bind(layer: Any, config: Any) -> None:
+    layer.graft_prefill_limit = None
+    if flashinfer_keeps_long_batches(layer, config):
         layer.graft_prefill_limit = _MAX_TOKENS_WITH_FEW_HEADS
         _logger.info_once(
             "graft: FlashInfer keeps gated-delta prefills of over %d tokens: a rank has few heads",
@@ -83,6 +92,17 @@ def _forward(
 @eager_break_during_capture
 def mix(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
     """From the projections to the normed output, for any batch. A piecewise graph calls it anew."""
+    mix_batch(layer, qkvz, ba, out, _sequences)
+
+
+def mix_batch(
+    layer: Any,
+    qkvz: torch.Tensor,
+    ba: torch.Tensor,
+    out: torch.Tensor,
+    sequences_of: Callable[[Any], Sequences],
+) -> None:
+    """The same on every release. Each has its own way to describe a batch's prompts."""
     batch = gated_delta.batch_of(layer)
     if batch is None:
         out.zero_()
@@ -106,7 +126,7 @@ def mix(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> 
     elif requests:
         gated_delta_decode(qkvz[:first], ba[:first], *layer_data, requests, out=out[:first])
         qkvz, ba, out = qkvz[first:], ba[first:], out[first:]
-    gated_delta_prefill(qkvz, ba, *layer_data, _sequences(batch), out=out)
+    gated_delta_prefill(qkvz, ba, *layer_data, sequences_of(batch), out=out)
 
 
 def _sequences(batch: Any) -> Sequences:

@@ -6,7 +6,7 @@ import torch
 from vllm._graft.kernels import report_stock
 
 from vllm_graft.adapters import binding
-from vllm_graft.adapters.v0_22 import decoder, linear, moe
+from vllm_graft.adapters.v0_22 import decoder, gated_delta, linear, moe
 from vllm_graft.kernels.library import Unsupported
 
 
@@ -25,5 +25,7 @@ def bind_model(model: torch.nn.Module, config: Any) -> None:
             decoder.check_backbone(backbone, config)
             decoder.bind_backbone(backbone)
             binding.bind_layers(model, config, [decoder, linear])
+            if gated_delta.is_wanted(backbone, config):
+                binding.bind_layers(model, config, [gated_delta])
     except Unsupported as reason:
         report_stock(left_to_stock, str(reason))
