@@ -78,6 +78,8 @@ RUN --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
     && "${GRAFT_PYTHON}" -m pip install --no-cache-dir --requirement scripts/requirements/test.txt
 COPY . .
+# Without a GPU, releases before 0.35.0 would find no platform to test on.
+RUN "${GRAFT_PYTHON}" scripts/harness/cpu_platform.py
 ENV GRAFT_ENVIRONMENT=installed HF_HUB_OFFLINE=1
 ENTRYPOINT []
 CMD ["make", "test"]

@@ -48,10 +48,9 @@ unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 device=$(python3 "$repo/scripts/harness/host.py")
 if [[ $device == cpu ]]; then
-  site=$(python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-  cp --remove-destination "$repo/scripts/harness/cpu_platform.py" "$site/vllm_cpu_platform.py"
-  echo 'import vllm_cpu_platform' >"$site/vllm_cpu_platform.pth"
+  python3 "$repo/scripts/harness/cpu_platform.py"
   if $serves_on_cpu; then
+    site=$(python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
     extension=$("$repo/scripts/cpu/build_extension.sh")
     cp -R --remove-destination "$extension/." "$site"
   fi

@@ -1,7 +1,8 @@
 """Makes VLLM_TARGET_DEVICE=cpu select the CPU on releases before 0.35.0 too.
 
 They go by a `+cpu` suffix on the installed version, which the official wheel lacks. A .pth file
-imports this module at start-up, so that it reaches workers whatever VLLM_PLUGINS says.
+imports this module at start-up, so that it reaches workers whatever VLLM_PLUGINS says. Run as a
+script, it installs both in this interpreter.
 """
 
 import os
@@ -29,4 +30,16 @@ class _AsCpuBuild(SourceFileLoader):
             vars(module)["vllm_version_matches_substr"] = lambda suffix: suffix == "cpu"
 
 
-sys.meta_path.insert(0, _AsCpuBuild)
+def _install() -> None:
+    import sysconfig
+    from pathlib import Path
+
+    copy = Path(sysconfig.get_path("platlib"), "vllm_cpu_platform.py")
+    copy.write_bytes(Path(__file__).read_bytes())
+    copy.with_suffix(".pth").write_text(f"import {copy.stem}\n")
+
+
+if __name__ == "__main__":
+    _install()
+else:
+    sys.meta_path.insert(0, _AsCpuBuild)
