@@ -22,6 +22,7 @@ from vllm_graft.kernels.gated_delta.layer import HEAD, Sequences
 
 KERNEL, BATCHES = prefill.KERNEL, prefill.BATCHES
 OPERATOR = "vllm::graft_gated_delta"
+covers = gated_delta.covers
 
 _logger = init_logger("vllm.graft")
 
@@ -35,10 +36,6 @@ def is_wanted(backbone: Any, config: Any) -> bool:
         _logger.info_once("graft: FlashInfer keeps gated-delta prefills: a rank has few heads")
         return False
     return True
-
-
-def covers(name: str, layer: Any) -> bool:
-    return gated_delta.covers(name, layer)
 
 
 def bind(layer: Any, config: Any) -> None:
