@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
-lines=$(xargs --no-run-if-empty printf '%s\n' <<<"${GRAFT_ARGS:-}") || die "cannot split ARGS"
-words=()
-[[ -z $lines ]] || mapfile -t words <<<"$lines"
-exec "$@" "${words[@]}"
+# Without a line after them, $(...) would drop empty words at the end, as in `-m ''`.
+lines=$(xargs --no-run-if-empty printf '%s\n' <<<"${GRAFT_ARGS:-}" && echo end) || die "cannot split ARGS"
+mapfile -t words <<<"$lines"
+exec "$@" "${words[@]:0:${#words[@]}-1}"

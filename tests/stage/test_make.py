@@ -49,6 +49,10 @@ def test_test_all_selects_slow_tests_too(arguments_of):
     assert arguments_of("python3", "test-all", "ARGS=-x") == ["-m", "pytest", "-m", "", "-x"]
 
 
+def test_args_may_end_with_an_empty_word(arguments_of):
+    assert arguments_of("python3", "test", "ARGS=-m ''") == ["-m", "pytest", "-m", ""]
+
+
 def test_test_all_goes_on_after_a_failure_and_names_it():
     fails_on_one = "sh -c 'echo ran $$GRAFT_VLLM; test $$GRAFT_VLLM != 0.22.1'"
     result = run("make", "test-all", f"PYTHON={fails_on_one}", GRAFT_ENVIRONMENT="cached")
