@@ -53,6 +53,8 @@ ARG BASE_IMAGE
 ARG KIT_VERSION=""
 ARG REVISION=""
 ARG SOURCE_URL=""
+# podman's cache sees an argument change only in a RUN. Without one, it would keep the old labels.
+RUN : "${BASE_IMAGE}" "${KIT_VERSION}" "${REVISION}" "${SOURCE_URL}"
 # The last four also replace the base's labels, which describe vLLM's repository.
 LABEL vllm-graft.kit.digest="${KIT_DIGEST}" \
       vllm-graft.vllm.release="${VLLM_VERSION}" \

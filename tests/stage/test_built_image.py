@@ -55,9 +55,9 @@ def base():
         pytest.skip("needs the base that scripts/stand_in/build.sh makes")
 
 
-def make_image(checkout, tag):
+def make_image(checkout, tag, *options):
     settings = [f"BASE_IMAGE={BASE}", "ABSENT=deep_ep", "ENGINE=podman", f"IMAGE={tag}"]
-    return run("make", "image", *settings, f"ARGS={' '.join(OPTIONS)}", cwd=checkout)
+    return run("make", "image", *settings, f"ARGS={' '.join([*OPTIONS, *options])}", cwd=checkout)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,15 @@ def test_labels_and_size(image):
     revision = labels["org.opencontainers.image.revision"].removesuffix("-dirty")
     assert revision == run("git", "rev-parse", "HEAD").stdout.strip()
     assert found["Size"] - inspect(BASE)["Size"] < 100e6
+
+
+def test_a_new_revision_of_the_same_files_gets_its_own_label(image):
+    tag = "localhost/vllm-graft:relabelled"
+    result = make_image(ROOT, tag, "--build-arg=REVISION=another")
+    assert result.returncode == 0, result.stdout
+    labels = inspect(tag)["Config"]["Labels"]
+    podman("untag", tag, tag)
+    assert labels["org.opencontainers.image.revision"] == "another"
 
 
 def test_a_change_to_the_diffs_reuses_the_kernels(image, tmp_path):
