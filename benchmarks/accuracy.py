@@ -63,6 +63,7 @@ def decode(model: str, drafts: int, kernels: bool, mixed: bool = False) -> dict[
         max_model_len=4096 if mixed else 512,
         max_num_seqs=4 if mixed else 8,
         max_num_batched_tokens=4096 if mixed else 512,
+        enable_prefix_caching=mixed or None,  # None: the release's default, off on 0.22.1.
         max_logprobs=_VOCABULARY,
         kv_cache_memory_bytes=2**29,
         gpu_memory_utilization=0.01,

@@ -20,6 +20,7 @@ def accuracy(request):
 
 
 def test_log_probabilities_are_as_close_to_transformers_as_stocks(accuracy):
+    print(accuracy)
     assert accuracy["logprob_error"]["ours"] <= accuracy["logprob_error"]["stock"]
 
 

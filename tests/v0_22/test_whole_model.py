@@ -13,5 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.vllm("0.22.1")]
 def test_log_probabilities_are_as_close_to_transformers_as_stocks(is_fp8, drafts, mixed):
     from benchmarks.accuracy import measure_accuracy
 
-    errors = measure_accuracy(is_fp8, drafts, mixed=mixed)["logprob_error"]
-    assert errors["ours"] <= errors["stock"]
+    result = measure_accuracy(is_fp8, drafts, mixed=mixed)
+    print(result)
+    assert any(result["cached_tokens"]["ours"]) == mixed
+    assert result["logprob_error"]["ours"] <= result["logprob_error"]["stock"]

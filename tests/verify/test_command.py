@@ -49,6 +49,7 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
 
     import vllm_graft
     from benchmarks.accuracy import write_checkpoint
+    from benchmarks.engine import is_default_release
 
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     package = shutil.copytree(Path(vllm_graft.__file__).parent, tmp_path / "vllm_graft")
@@ -65,14 +66,13 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
     write_checkpoint(tmp_path / "model", is_fp8=True)
     torch.cuda.empty_cache()
     small = [
-        *(
-            "--max-model-len=512",
-            "--gpu-memory-utilization=0.01",
-            "--kv-cache-memory-bytes=500000000",
-        ),
-        '--kernel-config={"enable_jit_warmup": false}',
+        "--max-model-len=512",
+        "--gpu-memory-utilization=0.01",
+        "--kv-cache-memory-bytes=500000000",
         '--compilation-config={"cudagraph_capture_sizes": [1, 8, 32]}',
     ]
+    if is_default_release():
+        small.append('--kernel-config={"enable_jit_warmup": false}')
     flags = ["--skip-tokenizer-init", "--language-model-only", *small]
     status, report = verify(tmp_path / "model", "--batches=1,8,32", "--", *flags, PYTHONPATH=path)
     print(report)
