@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, is_default_release, start_engine
+from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, start_engine
 
 _WARM_UP, _WINDOW, _WINDOWS = 12, 32, 3  # In steps.
 _STEPS = _WARM_UP + _WINDOWS * _WINDOW + 1
 _STEPS_HELD = _STEPS + 16  # The engine runs ahead of its client, and a few random drafts hit.
 _TRACED_STEPS = 12
 _PREFILLS = 5
-_MOST_KERNEL_TOKENS = 128
 # From this context up, all batches share one prefill: the largest runs first, and then shrinks.
 _LONG_CONTEXT = 2048
 _LAST = "0"  # The request that is added last, and stays longest.
@@ -30,13 +29,9 @@ def measure_decode(
     drafts: int = 0,
     prefills: Sequence[int] = (),
     traces: Sequence[int] = (),
-    kernels: bool = False,
 ) -> dict[str, Any]:
     """Each run names its `context`, `routing` and `batches`. `traces` are batches of the last."""
-    if kernels and not is_default_release():
-        raise SystemExit("error: --kernels compares single layers of vLLM 0.35.0 alone")
     batches = sorted({batch for run in runs for batch in run["batches"]})
-    timed = [batch for batch in batches if batch <= _MOST_KERNEL_TOKENS]
     chunk = max(512, *prefills, *(run["context"] for run in runs))
     sizes = [size for run in runs for size in _sizes(run, chunk)]
     # Each of three groups of gated-delta layers has a block for a state. Attention has the rest.
@@ -54,15 +49,11 @@ def measure_decode(
             kv_cache_memory_bytes=(blocks + 8 + chunk // BLOCK_TOKENS) * BLOCK_BYTES,
             gpu_memory_utilization=0.01,  # Only vLLM's check for free memory uses it.
         )
-        return _measure(engine, runs, prefills, traces, timed if kernels else [])
+        return _measure(engine, runs, prefills, traces)
 
 
 def _measure(
-    engine: Any,
-    runs: list[dict[str, Any]],
-    prefills: Sequence[int],
-    traces: Sequence[int],
-    kernel_batches: list[int],
+    engine: Any, runs: list[dict[str, Any]], prefills: Sequence[int], traces: Sequence[int]
 ) -> dict[str, Any]:
     measured = []
     for routing, alike in itertools.groupby(runs, lambda run: run["routing"]):
@@ -76,8 +67,6 @@ def _measure(
     result = {"runs": measured, "memory_mib": engine.collective_rpc("memory_in_use")[0] / 2**20}
     # Last, because the profiler slows every later launch.
     result["traces"] = {batch: _trace(engine) for batch in _plateaus(engine, runs[-1], traces)}
-    if kernel_batches:
-        (result["kernels"],) = engine.collective_rpc("compare_kernels", args=(kernel_batches, True))
     return result
 
 

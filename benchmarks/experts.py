@@ -50,6 +50,7 @@ def _compare(block: Any, tokens: int) -> dict[str, float]:
     weights = weights_of(block.experts)
     x = inputs.activations(torch.device("cuda"), tokens, weights.up.depth)
     reference = moe_reference(x[:_JUDGED_ROWS], weights)
+    block(x)  # What only a process's first call allocates is not this batch's.
     reset_workspace_manager()  # Stock keeps its largest buffers there, from call to call.
     init_workspace_manager(x.device)
     before = torch.cuda.memory_allocated()

@@ -7,6 +7,7 @@ from benchmarks import report
 from benchmarks.chart import step_chart
 from benchmarks.decode import measure_decode
 from benchmarks.engine import run_job
+from benchmarks.single_kernels import MOST_TOKENS, measure_kernels
 
 SWEEP = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 256)
 _LARGEST = {"fp8": (256, 128), "bf16": (64, 16)}  # That fit in 80 GB: short context, and long.
@@ -38,22 +39,30 @@ def sweep(options: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
+def _compare_kernels(is_fp8: bool, runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    batches = sorted({n for run in runs for n in run["batches"] if n <= MOST_TOKENS})
+    if not batches:
+        raise SystemExit(f"error: --kernels needs a batch of at most {MOST_TOKENS}")
+    rows = run_job(measure_kernels, "ours", None, is_fp8=is_fp8, batches=batches)
+    print(report.kernel_table(rows), flush=True)
+    return rows
+
+
 def _compare_steps(
     options: argparse.Namespace, runs: list[dict[str, Any]], prefills: list[int]
 ) -> dict[str, Any]:
     traces = options.traces or runs[-1]["batches"][:1]
     job = {"is_fp8": options.weights == "fp8", "runs": runs, "drafts": options.drafts}
     job |= {"prefills": prefills}
+    kernels = {"kernels": _compare_kernels(job["is_fp8"], runs)} if options.kernels else {}
     stock = run_job(measure_decode, "stock", options.stock_site, traces=options.traces, **job)
-    ours = run_job(measure_decode, "ours", None, traces=traces, kernels=options.kernels, **job)
+    ours = run_job(measure_decode, "ours", None, traces=traces, **job) | kernels
     print(report.run_tables(stock["runs"], ours["runs"]))
     print(f"GPU memory: stock {stock['memory_mib']:.0f} MiB, ours {ours['memory_mib']:.0f} MiB\n")
     for side, result in (("Stock", stock), ("Ours", ours)):
         result["step_ms"] = result["runs"][-1]["step_ms"]
         for batch, trace in result["traces"].items():
             print(f"{side}, a step at batch {batch}\n{report.trace_table(trace)}")
-    if options.kernels:
-        print(report.kernel_table(ours["kernels"]))
     if options.chart:
         title = (
             f"One decode step: Qwen3.6-35B-A3B's shape, {options.weights.upper()}, {report.card()}"

@@ -97,6 +97,7 @@ class Extension:
                     count = _MAX_STATES // tokens if kind == "gated delta" else len(layers)
                     cases = [make_case(layer, tokens) for layer in layers[:count]]
                     rows.append({"kernel": kind, "tokens": tokens, **_measure(cases, timed)})
+                    del cases  # Their states take gigabytes, and so do the next ones.
         return rows
 
 
