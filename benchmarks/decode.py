@@ -64,6 +64,7 @@ def _measure(
             measured.append(
                 run | {"step_ms": dict(sorted(times.items())), "prefill_ms": prefill_ms}
             )
+            print(f"Measured: {measured[-1]}", flush=True)  # A later failure would lose it.
     result = {"runs": measured, "memory_mib": engine.collective_rpc("memory_in_use")[0] / 2**20}
     # Last, because the profiler slows every later launch.
     result["traces"] = {batch: _trace(engine) for batch in _plateaus(engine, runs[-1], traces)}

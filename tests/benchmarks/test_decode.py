@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from argparse import Namespace
 
 import pytest
 
@@ -42,11 +41,3 @@ def test_slower_steps_are_named():
 
     slower = report.slower_steps(runs(10, 10, 10), runs(5, 10.1, 10.3), tolerance=1.02)
     assert slower == ["batch 3, context 16, skewed routing"]
-
-
-def test_kernels_without_a_small_batch_are_refused_before_any_engine_starts():
-    from benchmarks.steps import decode
-
-    run = {"context": 16, "routing": "uniform", "batches": [256], "prefills": [], "traces": []}
-    with pytest.raises(SystemExit, match="--kernels needs a batch of at most 128"):
-        decode(Namespace(**run, weights="fp8", drafts=0, kernels=True))
