@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -137,6 +138,7 @@ def main() -> None:
         return
     options = _parse()
     require_hopper()
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for the tables.
     result = _COMMANDS[options.command](options)
     print(f"Measured on one {report.card()}.")
     if options.json:
