@@ -65,6 +65,13 @@ install_bootstrap() {
   "$1/bin/python" -m pip install --quiet --requirement "$requirements/bootstrap.txt"
 }
 
+# from_conda_forge DIR PINS
+from_conda_forge() {
+  command -v micromamba >/dev/null ||
+    die "micromamba is missing, and it installs $(paste -sd' ' "$2"): https://mamba.readthedocs.io"
+  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge --file "$2"
+}
+
 # Runs a module of the package straight from this checkout.
 from_source() {
   need python3 python3

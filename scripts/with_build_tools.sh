@@ -4,11 +4,8 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_tools() {
-  command -v micromamba >/dev/null ||
-    die "micromamba is missing, and actionlint and buildx come from conda-forge: https://mamba.readthedocs.io"
   say "installing the build's linters into $1"
-  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
-    --file "$requirements/build-conda.txt"
+  from_conda_forge "$1" "$requirements/build-conda.txt"
   "$bootstrap/uv" pip install --quiet --python "$bootstrap/python" --target "$1/python" \
     --requirement "$requirements/build.txt"
 }

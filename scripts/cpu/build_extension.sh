@@ -5,13 +5,6 @@
 set -euo pipefail
 source "$(dirname "$0")/../common.sh"
 
-check_system() {
-  grep -qw avx2 /proc/cpuinfo || die "serving without a GPU needs an x86-64 CPU with AVX2"
-  need g++ g++
-  g++ -E -x c++ -include numa.h /dev/null >/dev/null 2>&1 || missing numa.h libnuma-dev
-  [[ -e $headers/Python.h ]] || missing "$headers/Python.h" python3-dev
-}
-
 # vLLM's own list of AVX2 sources, less oneDNN, a large download that F.linear stands in for.
 sources() {
   awk '/set\(VLLM_EXT_SRC_AVX2/, /\)/' cmake/cpu_extension.cmake |
@@ -34,7 +27,7 @@ PYTHON
 compile() {
   local jobs flags=(
     -std=gnu++20 -O1 -w -fPIC -fopenmp -mavx2 -mf16c
-    -DNDEBUG -DVLLM_CPU_EXTENSION -DPy_LIMITED_API=3 -Icsrc -Icsrc/cpu
+    -DNDEBUG -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DPy_LIMITED_API=3 -Icsrc -Icsrc/cpu
     -isystem "$headers" -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include"
   )
   # Each compiler takes gigabytes, and most of its time goes on torch's headers: parse those once.
@@ -42,11 +35,10 @@ compile() {
   echo '#include <torch/all.h>' >prelude.h
   g++ "${flags[@]}" -x c++-header prelude.h
   sources | xargs -P "$jobs" -I{} g++ "${flags[@]}" -include prelude.h -c {}
-  g++ -shared -s -fopenmp ./*.o -L"$torch/lib" -ltorch -ltorch_cpu -lc10 -lnuma -o "$1"
+  g++ -shared -s -fopenmp ./*.o -L"$torch/lib" -ltorch -ltorch_cpu -lc10 -o "$1"
 }
 
 build() {
-  check_system
   say "building vLLM's CPU extension into $1 (once; about 5 minutes on two cores)"
   mkdir -p "$1/source" "$1/site/vllm"
   cd "$1/source"
