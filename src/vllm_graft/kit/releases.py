@@ -2,6 +2,10 @@
 
 import re
 
+from vllm_graft.runtime.releases import release_order
+
+__all__ = ["is_release", "release_of", "release_order"]
+
 _RELEASE = re.compile(r"\d+(\.\d+)+((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?", re.ASCII)
 _LONGEST = 64
 
@@ -13,8 +17,3 @@ def is_release(name: str) -> bool:
 def release_of(version: str) -> str:
     """The release that a version counts as: `0.22.1+corex` is `0.22.1`."""
     return version.partition("+")[0]
-
-
-def release_order(release: str) -> list[int]:
-    """A sort key that puts 0.9.0 before 0.10.0."""
-    return [int(number) for number in re.findall(r"\d+", release)]
