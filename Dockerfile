@@ -1,5 +1,5 @@
 # The official vLLM image with the kit applied and our kernels compiled. See docs/image.md.
-ARG VLLM_VERSION=0.35.0
+ARG VLLM_VERSION=0.36.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 
 FROM ${BASE_IMAGE} AS patched
