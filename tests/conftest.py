@@ -5,6 +5,7 @@ import importlib.util
 import os
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from scripts.harness import host
 
@@ -45,5 +46,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
         for marker in item.iter_markers("vllm"):
-            if marker.args and RELEASE not in marker.args:
+            if RELEASE and marker.args and not any(map(_is_installed, marker.args)):
                 item.add_marker(pytest.mark.skip(reason=f"for vLLM {', '.join(marker.args)}"))
+
+
+def _is_installed(releases: str) -> bool:
+    """`releases` is one release, or a range such as `>0.22.1`."""
+    return releases == RELEASE if releases[0].isdigit() else RELEASE in SpecifierSet(releases)

@@ -23,7 +23,7 @@ command.main()
 """
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 def test_the_output_holds_the_figures_and_none_of_vllms_log(tmp_path):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_LOGGING")}
     command = [sys.executable, "-c", A_JOB_THAT_LOGS, "experts", "--json", tmp_path / "result.json"]

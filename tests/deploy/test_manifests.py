@@ -130,7 +130,7 @@ def kubernetes_nodes():
         yield container["args"], int(container["resources"]["limits"]["nvidia.com/gpu"])
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 @pytest.mark.parametrize("nodes", [compose_nodes, kubernetes_nodes])
 def test_vllm_makes_dp4_tp4_with_expert_parallelism_of_the_arguments(nodes, tmp_path):
     from vllm.config.utils import hash_config

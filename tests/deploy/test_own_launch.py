@@ -11,7 +11,7 @@ from tests.runtime.nodes import TIMEOUT, Install, Node, free_port
 from vllm_graft.cli import main
 from vllm_graft.kit import shipped_kit
 
-pytestmark = [pytest.mark.vllm("0.35.0"), pytest.mark.slow]
+pytestmark = [pytest.mark.vllm(">0.22.1"), pytest.mark.slow]
 
 
 def node_with_our_kit(root):

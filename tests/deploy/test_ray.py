@@ -11,7 +11,7 @@ from tests.deploy.ray_cluster import VARIABLES, cluster, install_with_ray
 from tests.runtime.nodes import MANAGED_FILE, Node
 from vllm_graft.cli import main
 
-pytestmark = [pytest.mark.vllm("0.35.0"), pytest.mark.slow, pytest.mark.network]
+pytestmark = [pytest.mark.vllm(">0.22.1"), pytest.mark.slow, pytest.mark.network]
 
 ONE_WORKER_EACH = ("--tensor-parallel-size=2", "--distributed-executor-backend=ray")
 

@@ -93,7 +93,7 @@ def test_up_rows_may_come_before_gate_rows(device):
     assert_rows_close(moe(x, swapped), moe_reference(x, weights), ROUNDINGS)
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 def test_it_reads_the_weights_as_vllm_packs_them_for_flashinfer(device):
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
         interleave_w13_up_gate_for_flashinfer_cutedsl_sm90 as pack,

@@ -62,7 +62,7 @@ def test_each_fault_is_named(seen, fault):
     assert fault in found
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -81,7 +81,7 @@ def test_bad_usage(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 def test_a_server_that_is_not_there_is_named():
     from benchmarks.load.__main__ import main
 
@@ -91,7 +91,7 @@ def test_a_server_that_is_not_there_is_named():
 
 
 @pytest.mark.slow
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 def test_vllm_takes_the_full_servers_arguments(tmp_path):
     from benchmarks.geometry import write_config
     from benchmarks.load.servers import FULL_LOAD, full_arguments

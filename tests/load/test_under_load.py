@@ -14,7 +14,7 @@ from tests.proofs.support import cpu_only
 from vllm_graft.cli.server_client import ask_server
 
 pytestmark = [
-    *(pytest.mark.vllm("0.35.0"), pytest.mark.slow, cpu_only),
+    *(pytest.mark.vllm(">0.22.1"), pytest.mark.slow, cpu_only),
     # OpenAI has retired the completions API. vLLM has not, and only it takes token ids.
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
 ]

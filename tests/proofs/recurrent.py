@@ -11,7 +11,7 @@ from unittest.mock import patch
 from tests.proofs.support import DEVICE, RELEASE, torch
 
 SLOTS = 8
-_FLA = "third_party.flash_linear_attention" if RELEASE == "0.35.0" else "model_executor.layers.fla"
+_FLA = "model_executor.layers.fla" if RELEASE == "0.22.1" else "third_party.flash_linear_attention"
 
 
 class _Stateful:

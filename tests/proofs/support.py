@@ -15,9 +15,9 @@ DEVICE = "cpu" if host.device() == "cpu" else "cuda"
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="concerns vLLM's CPU back end")
 
 
-def kernel_proof(*releases: str):
+def kernel_proof(releases: str):
     """The marks of a module that runs kernels of these releases."""
-    return [pytest.mark.vllm(*releases), pytest.mark.usefixtures("poisoned_device")]
+    return [pytest.mark.vllm(releases), pytest.mark.usefixtures("poisoned_device")]
 
 
 def ints(values):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.proofs.support import ints, kernel_proof, torch
 
-pytestmark = kernel_proof("0.22.1", "0.35.0")
+pytestmark = kernel_proof(">=0.22.1")
 
 M, N, K, BLOCK = 16, 128, 512, 128
 

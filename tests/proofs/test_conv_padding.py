@@ -6,7 +6,7 @@ from tests.proofs.padded_batch import PaddedBatch
 from tests.proofs.recurrent import Conv, ConvDecode, ConvPrefill, ConvUpdate
 from tests.proofs.support import cpu_only, kernel_proof
 
-pytestmark = kernel_proof("0.22.1", "0.35.0")
+pytestmark = kernel_proof(">=0.22.1")
 
 kernels = pytest.mark.parametrize(
     ("kernel", "length"), [(ConvDecode, 1), (ConvUpdate, 2), (ConvPrefill, 2)]
@@ -37,7 +37,7 @@ class CpuUpdate(Conv):
 
 
 @cpu_only
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 @pytest.mark.parametrize("dummy_slot", [0, -1])
 def test_the_cpu_operator_leaves_all_state_alone(dummy_slot):
     batch = PaddedBatch(CpuUpdate(), 1, dummy_slot)

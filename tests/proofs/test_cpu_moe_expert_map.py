@@ -5,7 +5,7 @@ import pytest
 from tests.proofs.expert_ranks import EXPERTS, HIDDEN, RANKS, loaded_experts, write_checkpoint
 from tests.proofs.support import RELEASE, cpu_only, torch
 
-pytestmark = [pytest.mark.vllm("0.22.1", "0.35.0"), cpu_only]
+pytestmark = [pytest.mark.vllm(">=0.22.1"), cpu_only]
 
 
 @pytest.fixture(scope="module")

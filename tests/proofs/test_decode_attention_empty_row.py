@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.vllm("0.22.1", "0.35.0")
+pytestmark = pytest.mark.vllm(">=0.22.1")
 
 HEADS, HEAD_SIZE, KEYS, SPLITS = 4, 32, 8, 2
 
@@ -33,7 +33,7 @@ def attend(kv_heads: int, window: int | None = None):
     return output, lse, torch.einsum("hk,khd->hd", scores.softmax(-1), values), scores.logsumexp(-1)
 
 
-@pytest.mark.parametrize("window", [None, pytest.param(4, marks=pytest.mark.vllm("0.35.0"))])
+@pytest.mark.parametrize("window", [None, pytest.param(4, marks=pytest.mark.vllm(">0.22.1"))])
 @pytest.mark.parametrize("kv_heads", [HEADS, 1])
 def test_empty_row_gives_zero_output(kv_heads, window):
     output, lse, _, _ = attend(kv_heads, window)

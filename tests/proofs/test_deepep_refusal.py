@@ -52,7 +52,7 @@ def deep_ep(configure, monkeypatch):
 @pytest.mark.parametrize("data", [1, 2])
 @pytest.mark.parametrize(
     "backend",
-    [HIGH_THROUGHPUT, LOW_LATENCY, pytest.param("deepep_v2", marks=pytest.mark.vllm("0.35.0"))],
+    [HIGH_THROUGHPUT, LOW_LATENCY, pytest.param("deepep_v2", marks=pytest.mark.vllm(">0.22.1"))],
 )
 def test_a_missing_deepep_is_named_with_the_option(configure, monkeypatch, backend, data):
     monkeypatch.setitem(sys.modules, "deep_ep", None)

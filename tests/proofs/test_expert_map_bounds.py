@@ -6,7 +6,7 @@ import pytest
 
 from tests.proofs.support import DEVICE, ints, kernel_proof, torch
 
-pytestmark = kernel_proof("0.22.1", "0.35.0")
+pytestmark = kernel_proof(">=0.22.1")
 
 HIDDEN = 128
 
@@ -69,7 +69,7 @@ def remap(routing):
 
 checks = pytest.mark.parametrize(
     "check",
-    [count, scatter, gather, weighted_sum, pytest.param(remap, marks=pytest.mark.vllm("0.35.0"))],
+    [count, scatter, gather, weighted_sum, pytest.param(remap, marks=pytest.mark.vllm(">0.22.1"))],
 )
 
 
@@ -84,7 +84,7 @@ def test_a_negative_id_is_unrouted(check, stray_id):
     check(Routing(stray_id))
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 @pytest.mark.parametrize("stray_id", [4, -2])
 def test_the_activation_skips_unrouted_slots(stray_id):
     routing = Routing(stray_id)

@@ -12,7 +12,7 @@ from tests.proofs.model_configs import write_config
 pytestmark = pytest.mark.vllm
 
 VARIABLE = "VLLM_ENABLE_EXPERT_PARALLEL"
-NEWEST = pytest.mark.vllm("0.35.0")
+NEWEST = pytest.mark.vllm(">0.22.1")
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +128,7 @@ def test_another_value_is_an_error_even_beside_a_keyword(monkeypatch, args_class
         args_class(model, enable_expert_parallel=True)
 
 
-@pytest.mark.vllm("0.22.1", "0.35.0")
+@pytest.mark.vllm(">=0.22.1")
 def test_vllm_knows_the_variable(monkeypatch, args_class):
     from vllm import envs
     from vllm.platforms import current_platform

@@ -12,7 +12,7 @@ from tests.proofs.attention import SplitAttention
 from tests.proofs.recurrent import ConvUpdate, Recurrent, SigmoidGating
 from tests.proofs.support import DEVICE, RELEASE, ints, kernel_proof, torch
 
-pytestmark = kernel_proof("0.22.1", "0.35.0")
+pytestmark = kernel_proof(">=0.22.1")
 
 COMPUTED = [9, 4, 17, 30]  # The tokens that each request has before its step.
 ROWS, REMAINING = len(COMPUTED), 2
@@ -57,7 +57,7 @@ def prepare(monkeypatch):
             has_structured_output_requests=False,
         )
         arguments = (scheduled, graph)
-        if RELEASE == "0.35.0":
+        if RELEASE != "0.22.1":
             state = dict.fromkeys(model_runner.BatchReqState._fields) | {
                 "req_ids": list(scheduled.num_scheduled_tokens),
                 "num_scheduled_tokens": np.ones(requests, np.int32),

@@ -7,7 +7,7 @@ import pytest
 
 from tests.proofs.support import cpu_only, torch
 
-pytestmark = [pytest.mark.vllm("0.35.0"), cpu_only]
+pytestmark = [pytest.mark.vllm(">0.22.1"), cpu_only]
 
 RANKS = 2
 

@@ -1,6 +1,6 @@
 import pytest
 
-pytestmark = pytest.mark.vllm("0.35.0")
+pytestmark = pytest.mark.vllm(">0.22.1")
 
 
 def block_weights(device, *stack):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.proofs.graph_configs import MAX_REQUESTS, graph_config, run_as_only_rank
 
-pytestmark = pytest.mark.vllm("0.22.1", "0.35.0")
+pytestmark = pytest.mark.vllm(">=0.22.1")
 
 QUERY = 2  # One token and one draft.
 MAX_TOKENS = MAX_REQUESTS * QUERY

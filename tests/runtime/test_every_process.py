@@ -62,7 +62,7 @@ class TestAServer:
         }
 
 
-@pytest.mark.vllm("0.22.1", "0.35.0")
+@pytest.mark.vllm(">=0.22.1")
 def test_llm_checks_its_engine_and_generates(users):
     with users.start(command="llm") as job:
         log = job.output(0)

@@ -8,7 +8,7 @@ import pytest
 from tests.runtime.nodes import MANAGED_FILE, free_port, node
 from vllm_graft.cli import main
 
-pytestmark = [pytest.mark.vllm("0.22.1", "0.35.0"), pytest.mark.slow]
+pytestmark = [pytest.mark.vllm(">=0.22.1"), pytest.mark.slow]
 
 
 def node_fixture(value):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.stage.checkout import ROOT, run
 
-pytestmark = pytest.mark.vllm("0.35.0")
+pytestmark = pytest.mark.vllm(">0.22.1")
 
 ON_A_XEON = """
 import avx2_only, torch.cpu as cpu

@@ -12,7 +12,7 @@ from scripts.harness.server import SMALL_SERVER, ServerError, serve
 from vllm_graft.cli import main
 from vllm_graft.kit import kit_digest, shipped_kit
 
-pytestmark = pytest.mark.vllm("0.22.1", "0.35.0")
+pytestmark = pytest.mark.vllm(">=0.22.1")
 
 PROMPT = list(range(40, 200, 7))
 
@@ -78,7 +78,7 @@ def test_the_server_names_the_kit(server):
     assert kit_digest(shipped_kit(), __version__) in server.log.read_text()
 
 
-@pytest.mark.vllm("0.35.0")
+@pytest.mark.vllm(">0.22.1")
 def test_its_worker_has_the_kit_and_says_which_kernels_run(server, capsys):
     assert main(["status", "--url", server.url, "--kit", str(shipped_kit()), "--json"]) == 0
     *_, worker = json.loads(capsys.readouterr().out)["processes"]

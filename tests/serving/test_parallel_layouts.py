@@ -18,7 +18,7 @@ from scripts.harness.server import SMALL_SERVER, serve
 from tests.proofs.support import cpu_only, torch
 from tests.serving.expert_report import fingerprints
 
-pytestmark = [pytest.mark.vllm("0.22.1", "0.35.0"), pytest.mark.slow, cpu_only]
+pytestmark = [pytest.mark.vllm(">=0.22.1"), pytest.mark.slow, cpu_only]
 
 VOCABULARY, STEPS, FORCED_TOKEN = 512, 6, 77
 PROMPTS = [list(range(40, 200, 7)), list(range(90, 10, -9))]
@@ -38,7 +38,7 @@ LAYOUTS = {
     "tp2-ep-flag": ([TP2, EP], {}),
     "tp2-ep-variable": ([TP2], {"VLLM_ENABLE_EXPERT_PARALLEL": "1"}),
 }
-NEWEST = pytest.mark.vllm("0.35.0")
+NEWEST = pytest.mark.vllm(">0.22.1")
 # Each takes minutes, so 0.22.1 gets only the one that needs most of its changes.
 WITH_EP = [
     pytest.param("dp2-ep", marks=NEWEST),

@@ -13,7 +13,7 @@ from tests.stage.checkout import ROOT, copy_checkout, run
 from vllm_graft.kernels.build import library_name
 from vllm_graft.kit import kit_digest
 
-pytestmark = [pytest.mark.slow, pytest.mark.network, pytest.mark.vllm("0.35.0")]
+pytestmark = [pytest.mark.slow, pytest.mark.network, pytest.mark.vllm(">0.22.1")]
 
 
 def succeed(*command, cwd):
