@@ -16,6 +16,7 @@ from vllm_graft.install.plan import plan_kit
 from vllm_graft.install.tree import Tree
 from vllm_graft.kit import Diff, Kit, Override
 from vllm_graft.kit.lock import LOCK_FILE, Pins, format_pins, read_pins
+from vllm_graft.kit.ranges import named_releases
 from vllm_graft.kit.reader import OVERRIDES_DIR
 from vllm_graft.kit.releases import release_order
 
@@ -35,7 +36,9 @@ class Crossed:
 
 def rebased_kit(kit: Kit, pins: Pins, crossed: Sequence[Crossed], old: str, new: Release) -> Writes:
     """The files to write."""
-    named = {r for change in (*kit.overrides, *kit.diffs) for r in change.header.releases}
+    named = {
+        r for change in (*kit.overrides, *kit.diffs) for r in named_releases(change.header.releases)
+    }
     known = kit.releases or {old, *named, *(release for release, _ in pins)}
     others = sorted(known - {new.name}, key=release_order)
 
@@ -56,7 +59,7 @@ def rebased_kit(kit: Kit, pins: Pins, crossed: Sequence[Crossed], old: str, new:
     new_pins = {key: sha256 for key, sha256 in pins.items() if key[0] != new.name}
     new_pins |= {(new.name, p): stock.sha256 for p in replaced if (stock := new.tree.read(p))}
     if new_pins != pins:
-        writes[LOCK_FILE] = format_pins(new_pins)
+        writes[LOCK_FILE] = format_pins(new_pins, kit.fitted)
     return writes
 
 

@@ -12,6 +12,7 @@ from vllm_graft.errors import GraftError, Problem, UsageError
 from vllm_graft.install import Install
 from vllm_graft.kit import Kit
 from vllm_graft.kit.lock import read_pins
+from vllm_graft.kit.ranges import named_releases
 from vllm_graft.kit.releases import release_order
 
 
@@ -38,7 +39,9 @@ def old_release(
         is_named = bool(args.site or args.python) and install.release in known
         if is_named or name in (None, install.release):
             return installed_release(install, output.status, output.warn)
-    listed_in_headers = {r for c in (*kit.overrides, *kit.diffs) for r in c.header.releases}
+    listed_in_headers = {
+        r for c in (*kit.overrides, *kit.diffs) for r in named_releases(c.header.releases)
+    }
     if name is None and not (may_be_new and new in listed_in_headers):
         name = _nearest(listed_in_headers - {new}, new)
     return Release(name, name, output.status) if name else None

@@ -49,7 +49,7 @@ def pin(install: Install, kit: Kit, warn: Warn) -> list[Pinned]:
     if after != before or not is_kit(kit.root):
         others = {key: sha256 for key, sha256 in old.items() if key[0] != release}
         pins = others | {(release, path): sha256 for path, sha256 in after.items()}
-        replace_file(kit.root / LOCK_FILE, format_pins(pins))
+        replace_file(kit.root / LOCK_FILE, format_pins(pins, kit.fitted))
     return [
         Pinned(path, sha256, _state(before.get(path), after.get(path)))
         for path, sha256 in sorted((before | after).items())

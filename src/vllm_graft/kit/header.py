@@ -5,9 +5,8 @@ import textwrap
 from collections.abc import Iterable
 from itertools import takewhile
 
-from vllm_graft.errors import refusal
 from vllm_graft.kit.model import Header
-from vllm_graft.kit.releases import is_release, release_of
+from vllm_graft.kit.ranges import parse_ranges
 from vllm_graft.kit.text import decode, without_comment
 
 _FIELD = re.compile(r"\s*([A-Za-z][\w-]*)\s*:(.*)")
@@ -37,21 +36,14 @@ def _header(lines: Iterable[str]) -> Header:
     def value(name: str) -> str:
         return "\n".join(filter(None, map(without_comment, fields.get(name, "").split("\n"))))
 
-    listed = re.sub("[,;]", " ", value("releases")).split()
-    releases = tuple(release_of(release.lower().removeprefix("v")) for release in listed)
-    for release in releases:
-        if not is_release(release):
-            raise refusal(
-                f"the Releases field holds {release!r}, which is not a release",
-                "list exact releases, as in `Releases: 0.22.1, 0.35.0`, then run `graft apply`",
-            )
     subject = _MAIL_TAG.sub("", fields.get("subject", "").replace("\n", " "))
     return Header(
         description=fields.get("description", subject),
         kind=value("kind").lower(),
         upstream=fields.get("upstream", "").replace("\n", " "),
         proof=value("proof"),
-        releases=releases,
+        releases=parse_ranges(value("releases")),
+        displaces=value("displaces"),
     )
 
 

@@ -10,6 +10,7 @@ from vllm_graft.kit import folders
 from vllm_graft.kit.folders import OVERRIDES_DIR, PATCHES_DIR, is_kit, is_note
 from vllm_graft.kit.header import diff_header, override_header
 from vllm_graft.kit.limits import MAX_BYTES, require_size
+from vllm_graft.kit.lock import read_fitted
 from vllm_graft.kit.model import Diff, Header, Kit, Override
 from vllm_graft.kit.releases import release_order
 from vllm_graft.kit.series import SERIES_FILE, Series, is_diff_name, read_series
@@ -71,7 +72,12 @@ def read_kit(root: Path, *, while_writing: bool = False) -> Kit:
                 "correct or remove that field, then run `graft apply`",
                 change=change.name,
             )
-    return Kit(root, frozenset(releases), tuple(overrides), tuple(diffs), tuple(disabled))
+    fitted = read_fitted(root)
+    accepted = fitted.union(releases) if releases else frozenset()
+    kit = Kit(root, accepted, tuple(overrides), tuple(diffs), tuple(disabled), fitted)
+    for diff in diffs:
+        kit.displaced_by(diff)
+    return kit
 
 
 def _overrides(
