@@ -64,9 +64,9 @@ def test_a_header_that_contradicts_its_release_folder_is_refused(tmp_path):
         read_kit(write_files(tmp_path, {"patches/1.1/a.patch": f"Releases: 1.0\n{DIFF}"}))
 
 
-def test_a_range_of_releases_is_refused_rather_than_never_matched(tmp_path):
-    with pytest.raises(GraftError, match=r"patches/a\.patch: the Releases field holds '>=1\.0'"):
-        read_kit(write_files(tmp_path, {"patches/a.patch": f"Releases: >=1.0\n{DIFF}"}))
+def test_an_unknown_kind_of_range_is_refused_rather_than_never_matched(tmp_path):
+    with pytest.raises(GraftError, match=r"patches/a\.patch: the Releases field holds '~=1\.0'"):
+        read_kit(write_files(tmp_path, {"patches/a.patch": f"Releases: ~=1.0\n{DIFF}"}))
 
 
 def test_series_gives_the_order_however_it_was_saved(tmp_path):
