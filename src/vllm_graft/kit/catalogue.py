@@ -2,12 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from vllm_graft.kit.model import Change, Kit
+from vllm_graft.kit.model import Change, Header, Kit
 from vllm_graft.kit.reader import default_kit, read_kit
-from vllm_graft.kit.releases import release_order
+from vllm_graft.kit.releases import precedence
 
 SECTIONS = {
     "fix": "Fixes",
@@ -26,29 +27,55 @@ the kit. This page is generated from the [headers](kits.md#headers) of the chang
 
 def render_catalogue(kit: Kit) -> str:
     blocks = [_PREAMBLE]
-    sections: dict[str, list[Change]] = {title: [] for title in (*SECTIONS.values(), "Other")}
-    for change in (*kit.overrides, *kit.diffs):
-        sections[SECTIONS.get(change.header.kind, "Other")].append(change)
-    for title, changes in sections.items():
-        if changes:
-            blocks += [f"## {title}", *(block for c in changes for block in _entry(kit, c))]
+    sections: dict[str, list[str]] = {title: [] for title in (*SECTIONS.values(), "Other")}
+    for forms in _by_change(kit):
+        sections[SECTIONS.get(forms[0].header.kind, "Other")] += _entry(kit, forms)
+    for title, entries in sections.items():
+        if entries:
+            blocks += [f"## {title}", *entries]
     return "\n\n".join(blocks) + "\n"
 
 
-def _entry(kit: Kit, change: Change) -> Iterator[str]:
-    header = change.header
-    yield f"### {header.summary or change.name}"
-    if details := header.description.partition("\n")[2].strip():
+def _by_change(kit: Kit) -> Iterable[list[Change]]:
+    """Each change, followed by the files that take its place on some releases."""
+    forms: dict[str, list[Change]] = {}
+    for override in kit.overrides:
+        forms.setdefault(override.target, []).append(override)
+    for diff in kit.diffs:
+        forms.setdefault((kit.displaced_by(diff) or diff).name, []).append(diff)
+    return forms.values()
+
+
+def _entry(kit: Kit, forms: Sequence[Change]) -> Iterator[str]:
+    first = forms[0].header
+    yield f"### {first.summary or forms[0].name}"
+    if details := first.description.partition("\n")[2].strip():
         yield details
-    known = kit.releases or header.releases
-    releases = sorted(filter(change.applies_to, known), key=release_order)
-    facts = {
-        change.form.capitalize(): f"[`{change.name}`](../{change.name})",
-        "Releases": ", ".join(releases) if known else "all",
-        "Upstream": re.sub(r"https://\S*[\w/]", r"<\g<0>>", header.upstream),
-        "Proof": ", ".join(f"`{proof}`" for proof in header.proofs),
-    }
-    yield "\n".join(f"- {label}: {fact}" for label, fact in facts.items() if fact)
+    upstream = dict.fromkeys(form.header.upstream for form in forms if form.header.upstream)
+    proofs = dict.fromkeys(proof for form in forms for proof in form.header.proofs)
+    facts = [
+        *((f"{f.form.capitalize()} for {_releases(kit, f)}", _file(f, first)) for f in forms),
+        ("Upstream", re.sub(r"https://\S*[\w/]", r"<\g<0>>", ", ".join(upstream))),
+        ("Proof", ", ".join(f"`{proof}`" for proof in proofs)),
+    ]
+    yield "\n".join(f"- {label}: {fact}" for label, fact in facts if fact)
+
+
+def _releases(kit: Kit, change: Change) -> str:
+    if not kit.releases:
+        return ", ".join(change.header.releases) or "all releases"
+    known = sorted(kit.releases, key=precedence)
+    return ", ".join(r for r in known if change in kit.changes_for(r)) or "no release"
+
+
+def _file(change: Change, first: Header) -> str:
+    """A link, and the file's own description where that differs from the entry's."""
+    link = f"[`{change.name}`](../{change.name})"
+    summary, _, details = change.header.description.partition("\n")
+    if change.header.description == first.description:
+        return link
+    own = details if summary == first.summary else f"{summary}. {details}"
+    return textwrap.indent(f"{link}.\n{own}".strip(), "  ").lstrip()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,13 @@
+# Description: Replay the work around a small decode step from CUDA graphs
+#  Stock launches it from Python on every step, which takes longer than our kernels do. The
+#  sampler's settings also move from host memory to the GPU's.
+# Kind: feature
+# Releases: >=0.35.0
+# Upstream: none; the replay is this kit's own
+# Proof: tests/adapters/test_attachment.py::test_model_runner_offers_its_steps
+from vllm._graft import run_stock
+from vllm._graft.kernels import attach
+
+run_stock(globals())
+attach("replay", globals())
+attach("sampling", globals())
