@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-from vllm_graft.authoring.history import History, faults, laid
+from vllm_graft.authoring.history import History, extends, faults, laid
 from vllm_graft.authoring.merge import Side, conflict, merge
 from vllm_graft.authoring.renames import Lines, Successors, has_left, has_lost
 from vllm_graft.authoring.render import Files, differing, file_diff, lines_of
 from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.install.moves import holders
-from vllm_graft.install.overrides import extends_stock
 from vllm_graft.install.tree import File, Overlay
 from vllm_graft.kit import Change, Override
 from vllm_graft.kit.text import encode
@@ -104,8 +103,3 @@ def unsettle(carried: Carried, path: str, reason: str) -> None:
     carried.unsettled.append(path)
     carried.notes.append(f"{path}: {reason}")
     carried.fits = False
-
-
-def extends(override: Override, file: File) -> bool:
-    """Whether this version of an override runs the stock module."""
-    return extends_stock(Override(override.name, None, override.header, file.data, override.target))

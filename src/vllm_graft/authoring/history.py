@@ -57,6 +57,11 @@ def faults(tree: Overlay, files: Mapping[str, File | None]) -> dict[str, Problem
     return found
 
 
+def extends(override: Override, file: File) -> bool:
+    """Whether this version of an override runs the stock module."""
+    return extends_stock(Override(override.name, None, override.header, file.data, override.target))
+
+
 def _lay_override(step: Overlay, override: Override, release: str, pins: Pins) -> None:
     # One that was never pinned is taken to replace this release's file.
     if stock := step.read(override.target):

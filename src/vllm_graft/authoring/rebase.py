@@ -7,8 +7,8 @@ from pathlib import Path
 
 from vllm_graft.authoring import kit_files, rebase_state
 from vllm_graft.authoring.check import carry
-from vllm_graft.authoring.crossing import Crossing, extends
-from vllm_graft.authoring.history import History, faults
+from vllm_graft.authoring.crossing import Crossing
+from vllm_graft.authoring.history import History, extends, faults
 from vllm_graft.authoring.merge import marker_line
 from vllm_graft.authoring.rebase_state import FOLDER, STATE_FILE, RebaseState
 from vllm_graft.authoring.rebased_kit import Crossed, rebased_kit, require_fit

@@ -14,7 +14,9 @@ _FIRST_FILE = re.compile(r"(^|[\r\n])(diff --git |\+\+\+ )")
 _COMMENT_MARK = re.compile(r"^# ?")
 _MAIL_TAG = re.compile(r"^\[PATCH[^]]*\]\s*")
 # A repeat adds to these. Any other field keeps its first value.
-_LISTS = ("proof", "releases")
+_LISTS = ("depends", "proof", "releases")
+# Other words in a Depends field are prose, such as the name of another diff.
+_SYMBOL = re.compile(r"vllm(\.\w+)+|\w+(\.\w+)*:[A-Za-z_]\w*(\.\w+)*")
 
 
 def override_header(content: bytes) -> Header:
@@ -44,6 +46,7 @@ def _header(lines: Iterable[str]) -> Header:
         proof=value("proof"),
         releases=parse_ranges(value("releases")),
         displaces=value("displaces"),
+        depends=tuple(filter(_SYMBOL.fullmatch, re.split(r"[\s,;`]+", value("depends")))),
     )
 
 

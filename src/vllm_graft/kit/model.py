@@ -17,7 +17,8 @@ from vllm_graft.kit.releases import precedence
 class Header:
     """The DEP-3-style fields that open a change. All are optional.
 
-    `releases` holds exact releases and ranges. `displaces` names a shared diff.
+    `releases` holds exact releases and ranges. `displaces` names a shared diff, and `depends`
+    the modules and symbols that the change relies on.
     """
 
     description: str = ""
@@ -26,6 +27,7 @@ class Header:
     proof: str = ""
     releases: tuple[str, ...] = ()
     displaces: str = ""
+    depends: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:
