@@ -47,6 +47,18 @@ def test_skips_on_stock(): pytest.importorskip("vllm._graft")
 def test_gpu(): assert not STOCK
 @pytest.mark.parametrize("n", [0, pytest.param(1, marks=pytest.mark.skip(reason="no room"))])
 def test_half_skipped(n): assert n == 0
+@pytest.mark.skipif(True, reason="Missing hardware: two nodes")
+def test_hardware(): assert not STOCK
+@pytest.mark.gpu
+@pytest.mark.skip(reason="needs an H100")
+def test_gpu_skipped_by_its_kit(): assert not STOCK
+@pytest.mark.skip(reason="for vLLM 1.0")
+def test_skipped(): assert not STOCK
+def test_skipped_silently(): pytest.skip("")
+@pytest.mark.xfail(run=False)
+def test_xfail(): assert not STOCK
+@pytest.mark.parametrize("why", ["", "missing hardware: a disk", "no room"])
+def test_in_part(why): assert not (pytest.skip(why) if why else STOCK)
 def test_crash(): STOCK and os.kill(os.getpid(), signal.SIGKILL)
 def test_leak():
     core.LAST = False
@@ -103,6 +115,7 @@ def users_kit(root, *proofs: str) -> Bench:
             "pytest.ini": "[pytest]\naddopts = -x --strict-markers -m 'not gpu' -k 'not child'\n",
             "test_kit.py": PROOFS,
             "test_broken.py": "import nowhere\n",
+            "test_no_module.py": "import pytest\npytest.importorskip('nowhere')\n",
             "torch.py": "class cuda:\n    device_count = int\n",  # No GPU, on any machine.
         }
     )
@@ -156,6 +169,28 @@ def test_the_table_and_an_untouched_install(tmp_path, capsys, patched):
         "  no proof  -        -        patches/guard.patch",
         "1 proven, 1 not run, 1 no proof",
     ]
+
+
+def test_strict_accepts_skips_for_missing_hardware(tmp_path):
+    proofs = ("test_assertion", "test_gpu", "test_gpu_skipped_by_its_kit", "test_hardware")
+    code, report = prove(users_kit(tmp_path, *proofs), "--strict")
+    assert (code, report["ok"]) == (0, True)
+
+
+def test_strict_names_every_other_skip(tmp_path, capsys):
+    reasons = {
+        "test_skipped": "for vLLM 1.0",
+        "test_skipped_silently": "Skipped",
+        "test_xfail": "it is marked xfail",
+        "test_in_part": "no room",
+        "test_no_module.py::test_x": "could not import 'nowhere'",
+    }
+    bench = users_kit(tmp_path, *reasons)
+    assert prove(bench)[0] == 0
+    assert main(arguments_for(bench, "--strict")) == 1
+    refusals = capsys.readouterr().out.split("--strict does not accept this skip: ")[1:]
+    for refusal, reason in zip(refusals, reasons.values(), strict=True):
+        assert refusal.startswith(reason)
 
 
 @pytest.mark.parametrize(("options", "processes"), [((), 2), (("--isolate",), 4)])

@@ -19,6 +19,7 @@ import pytest
 _SITE = Path(__file__).resolve().parent
 _MISTAKES = (ImportError, NameError, SyntaxError)
 _TRACE_LINES = 40
+_NO_HARDWARE = "missing hardware"
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -78,14 +79,17 @@ class _Reporter:
         self._emit("finish", test=nodeid)
 
     def pytest_runtest_setup(self, item: Any) -> None:
-        if item.get_closest_marker("gpu") and not _has_gpu():
+        if _lacks_its_gpu(item):
             pytest.skip("needs a GPU")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
         report = (yield).get_result()
         if call.when == "call" or not report.passed:
-            self._emit("result", test=item.nodeid, **_ending(report, call))
+            ending = _ending(report, call)
+            if report.skipped and _lacks_its_gpu(item):  # Whoever skipped it, it could not run.
+                ending["unexcused"] = ""
+            self._emit("result", test=item.nodeid, **ending)
 
 
 def _is_named(nodeid: str, name: str) -> bool:
@@ -98,6 +102,10 @@ def _is_vllm(filename: str) -> bool:
     return Path(filename).parent.resolve().is_relative_to(_SITE / "vllm")
 
 
+def _lacks_its_gpu(item: Any) -> bool:
+    return item.get_closest_marker("gpu") is not None and not _has_gpu()
+
+
 def _has_gpu() -> bool:
     if importlib.util.find_spec("torch") is None:
         return False
@@ -108,7 +116,7 @@ def _has_gpu() -> bool:
 
 def _uncollected(report: Any) -> dict[str, str]:
     if report.skipped:
-        return {"outcome": "skipped", "reason": _skip_reason(report)}
+        return _skip(report)
     last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
     return {"outcome": "error", "reason": last_line, "trace": _trace(report)}
 
@@ -117,7 +125,7 @@ def _ending(report: Any, call: Any) -> dict[str, str]:
     if report.passed:
         return {"outcome": "passed"}
     if report.skipped:
-        return {"outcome": "skipped", "reason": _skip_reason(report)}
+        return _skip(report)
     if call.excinfo is None:
         return {"outcome": "error", "reason": report.longreprtext}
     error = call.excinfo.value
@@ -137,6 +145,12 @@ def _shows_a_fault(error: BaseException) -> bool:
     # vLLM's lazy modules raise a misspelt name's AttributeError themselves.
     only_looked_up = set(within) <= {"__getattr__"}
     return not (isinstance(error, _MISTAKES) or only_looked_up or "<module>" in within[:1])
+
+
+def _skip(report: Any) -> dict[str, str]:
+    reason = _skip_reason(report) or "it gives no reason"
+    unexcused = "" if reason.lower().startswith(_NO_HARDWARE) else reason
+    return {"outcome": "skipped", "reason": reason, "unexcused": unexcused}
 
 
 def _skip_reason(report: Any) -> str:

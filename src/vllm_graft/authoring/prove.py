@@ -28,6 +28,11 @@ class Finding:
     stock: Result | None
     patched: Result | None
 
+    @property
+    def unexcused(self) -> str:
+        """Why a test of the proof did not run, unless it was for missing hardware."""
+        return next((r.unexcused for r in (self.stock, self.patched) if r and r.unexcused), "")
+
 
 def prove(
     install: Install,

@@ -14,13 +14,15 @@ _PRECEDENCE = ("error", "failed", "passed", "skipped")
 class Result:
     """`outcome` is `passed`, `failed`, `skipped`, or `error` if it ended for another reason.
 
-    `skipped` is why some of a proof's tests did not run, where others did.
+    `skipped` is why some of a proof's tests did not run, where others did. `unexcused` is the
+    first reason for a skip that is not missing hardware.
     """
 
     outcome: str
     reason: str = ""
     trace: str = ""
     skipped: str = ""
+    unexcused: str = ""
 
 
 class Session:
@@ -61,7 +63,8 @@ class Session:
             return Result("error", "no test has this name")
         worst = min(results, key=lambda result: _PRECEDENCE.index(result.outcome))
         skips = (r.reason for r in results if r.outcome == "skipped" != worst.outcome)
-        return Result(worst.outcome, worst.reason, worst.trace, next(skips, ""))
+        unexcused = next((r.unexcused for r in results if r.unexcused), "")
+        return Result(worst.outcome, worst.reason, worst.trace, next(skips, ""), unexcused)
 
     def followed_another(self, proof: str) -> bool:
         """Whether another proof ran before this one, and may have left something behind."""

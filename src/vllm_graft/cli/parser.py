@@ -181,6 +181,7 @@ def _define_prove(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "changes", nargs="*", metavar="CHANGE", default=[], help="its path or name (default: all)"
     )
+    _add_flag(command, "--strict", "fail if a proof is skipped, unless for missing hardware")
     _add_flag(command, "--isolate", "give each proof its own process")
     command.add_argument(
         "--timeout",

@@ -20,6 +20,10 @@ _HINTS = {
     "invalid": "on stock, a proof must reach an assertion that fails, or make vLLM's code raise",
     "failing": "`graft prove --verbose` shows all that pytest prints",
 }
+_STRICT_HINT = (
+    "make each proof run, or narrow its change's Releases field; "
+    'a skip for want of hardware gives a reason that starts with "missing hardware"'
+)
 
 
 def prove(args: Namespace, output: Output) -> int:
@@ -43,24 +47,30 @@ def prove(args: Namespace, output: Output) -> int:
         signal.signal(signal.SIGTERM, previous)
 
     output.row("verdict", BOLD, f"{'stock':<9}{'patched':<9}change")
+    refused = [f for f in findings if args.strict and f.unexcused]
     for finding in findings:
-        _print_finding(output, finding)
+        _print_finding(output, finding, finding in refused)
     counts = Counter(finding.verdict for finding in findings)
     totals = ", ".join(f"{number} {verdict}" for verdict, number in counts.items())
     output.line(totals or "The kit has no changes for this release", BOLD)
-    ok = all(verdict in proving.ACCEPTED for verdict in counts)
+    ok = not refused and all(verdict in proving.ACCEPTED for verdict in counts)
     output.data(summary(install, kit, ok=ok) | {"proofs": [asdict(f) for f in findings]})
     for verdict in counts:
         if verdict in _HINTS and not args.json:
             output.hint(_HINTS[verdict])
+    if refused and not args.json:
+        output.hint(_STRICT_HINT)
     return 0 if ok else 1
 
 
-def _print_finding(output: Output, finding: proving.Finding) -> None:
+def _print_finding(output: Output, finding: proving.Finding, is_refused: bool) -> None:
     results = (finding.stock, finding.patched)
     outcomes = "".join(f"{result.outcome if result else '-':<9}" for result in results)
     notes = [f"{finding.proof}: {finding.reason}"] if finding.reason else []
     culprit = {"invalid": finding.stock, "failing": finding.patched}.get(finding.verdict)
     if culprit:
         notes += [f"| {line}" for line in culprit.trace.splitlines()]
-    output.row(finding.verdict, _STYLES.get(finding.verdict, RED), outcomes + finding.change, notes)
+    if is_refused:
+        notes.append(f"--strict does not accept this skip: {finding.unexcused}")
+    style = RED if is_refused else _STYLES.get(finding.verdict, RED)
+    output.row(finding.verdict, style, outcomes + finding.change, notes)
