@@ -3,11 +3,14 @@
 import importlib.metadata
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 from packaging.specifiers import SpecifierSet
 
 from scripts.harness import host
+from tests.proofs.placement import Placement
+from vllm_graft.kit import read_kit
 
 host.configure_environment()
 
@@ -36,7 +39,7 @@ if RELEASE == "0.22.1":
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     unmet = {}
     if host.device() != "hopper":
-        unmet["gpu"] = "needs a Hopper GPU"
+        unmet["gpu"] = "missing hardware: a Hopper GPU"
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes"):
         unmet["network"] = "needs a download, and HF_HUB_OFFLINE is set"
     if importlib.util.find_spec("vllm") is None:
@@ -48,6 +51,16 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         for marker in item.iter_markers("vllm"):
             if RELEASE and marker.args and not any(map(_is_installed, marker.args)):
                 item.add_marker(pytest.mark.skip(reason=f"for vLLM {', '.join(marker.args)}"))
+    if RELEASE:
+        _place_proofs(items)
+
+
+def _place_proofs(items: list[pytest.Item]) -> None:
+    placement = Placement(read_kit(Path(__file__).parents[1]), RELEASE)
+    for item in items:
+        name, fixed = item.nodeid.partition("::")[2], item.get_closest_marker("fixed_upstream")
+        if reason := placement.why_not(item.path, name, bool(fixed)):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def _is_installed(releases: str) -> bool:

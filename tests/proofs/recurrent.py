@@ -8,10 +8,10 @@ import importlib.util
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from tests.proofs.support import DEVICE, RELEASE, torch
+from tests.proofs.support import DEVICE, torch
 
 SLOTS = 8
-_FLA = "model_executor.layers.fla" if RELEASE == "0.22.1" else "third_party.flash_linear_attention"
+_FLA_PLACES = ("vllm.third_party.flash_linear_attention", "vllm.model_executor.layers.fla")
 
 
 class _Stateful:
@@ -125,7 +125,7 @@ class ConvDecode(Conv):
     """One token a row."""
 
     def step(self, tokens, starts, slots):
-        update = _triton_conv().causal_conv1d_update
+        update = triton_conv().causal_conv1d_update
         return update(tokens.clone(), self.state, self.weight, conv_state_indices=slots[:, 0])
 
 
@@ -133,7 +133,7 @@ class ConvUpdate(Conv):
     SPECULATES = True
 
     def step(self, tokens, starts, slots, accepted):
-        return _triton_conv().causal_conv1d_update(
+        return triton_conv().causal_conv1d_update(
             tokens.clone(),
             self.state,
             self.weight,
@@ -155,12 +155,12 @@ class ConvPrefill(Conv):
         )
         resumed = torch.ones(len(slots), dtype=torch.bool)
         arguments = (tokens.T, self.weight, None, self.state, starts, slots[:, 0], resumed)
-        return _triton_conv().causal_conv1d_fn(*arguments, activation=None, metadata=metadata).T
+        return triton_conv().causal_conv1d_fn(*arguments, activation=None, metadata=metadata).T
 
 
 @functools.cache
 def _fla_ops():
-    ops = importlib.import_module(f"vllm.{_FLA}.ops")
+    ops = importlib.import_module(f"{next(filter(importlib.util.find_spec, _FLA_PLACES))}.ops")
     if DEVICE == "cpu":
         # The module binds tl.exp on import, before the interpreter swaps it for its own.
         kernels = ops.fused_recurrent
@@ -169,8 +169,8 @@ def _fla_ops():
 
 
 @functools.cache
-def _triton_conv():
-    """The module as it is on a GPU. On the CPU, 0.35.0's last lines replace its launchers."""
+def triton_conv():
+    """The module as it is on a GPU. On the CPU, its last lines may replace its launchers."""
     from vllm.platforms import current_platform
 
     name = "vllm.model_executor.layers.mamba.ops.causal_conv1d"

@@ -1,7 +1,5 @@
 """What the proofs of vLLM's kernels share. Without a GPU, Triton interprets the kernels."""
 
-import importlib.metadata
-
 import pytest
 
 from scripts.harness import host
@@ -9,15 +7,16 @@ from scripts.harness import host
 torch = pytest.importorskip("torch")
 pytest.importorskip("vllm")
 
-RELEASE = importlib.metadata.version("vllm").partition("+")[0]
 DEVICE = "cpu" if host.device() == "cpu" else "cuda"
 
-cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="concerns vLLM's CPU back end")
+cpu_only = pytest.mark.skipif(
+    DEVICE != "cpu", reason="missing hardware: a machine without a GPU, for vLLM's CPU back end"
+)
 
 
-def kernel_proof(releases: str):
-    """The marks of a module that runs kernels of these releases."""
-    return [pytest.mark.vllm(releases), pytest.mark.usefixtures("poisoned_device")]
+def kernel_proof(*releases: str):
+    """The marks of a module that runs vLLM's kernels. One that holds a proof names no release."""
+    return [pytest.mark.vllm(*releases), pytest.mark.usefixtures("poisoned_device")]
 
 
 def ints(values):

@@ -5,7 +5,7 @@ import pytest
 from tests.proofs.recurrent import ConvUpdate, Recurrent, SigmoidGating
 from tests.proofs.support import ints, kernel_proof, starts, torch
 
-pytestmark = kernel_proof(">=0.22.1")
+pytestmark = kernel_proof()
 
 kernels = pytest.mark.parametrize("kernel", [SigmoidGating, Recurrent, ConvUpdate])
 

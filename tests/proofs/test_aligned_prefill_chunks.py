@@ -1,11 +1,11 @@
-"""Prefix caching of recurrent state on 0.22.1: the scheduler's split and its block manager."""
+"""Prefix caching of recurrent state: the scheduler's split and its block manager."""
 
 import itertools
 from types import SimpleNamespace
 
 import pytest
 
-pytestmark = pytest.mark.vllm("0.22.1")
+pytestmark = pytest.mark.vllm
 
 BLOCK, DRAFTS = 16, 2
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.proofs.support import ints, kernel_proof, torch
 
-pytestmark = kernel_proof(">=0.22.1")
+pytestmark = kernel_proof()
 
 M, N, K, BLOCK = 16, 128, 512, 128
 
@@ -50,7 +50,6 @@ def test_other_tiles_still_do(monkeypatch, k_tile):
     check_fp8(monkeypatch, k_tile)
 
 
-@pytest.mark.vllm("0.22.1")
 def test_the_int8_gemm(monkeypatch):
     from vllm.model_executor.layers.quantization.utils import int8_utils
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.proofs.support import cpu_only, torch
 
-pytestmark = [pytest.mark.vllm(">0.22.1"), cpu_only]
+pytestmark = [pytest.mark.vllm, cpu_only]
 
 COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator"
 # The ranks' sizes as they are passed, as they are, and the dimension that they measure.

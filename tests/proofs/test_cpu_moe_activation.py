@@ -2,18 +2,16 @@
 
 import pytest
 
-pytestmark = pytest.mark.vllm("0.22.1")
+from tests.proofs.support import cpu_only, torch
+
+pytestmark = [pytest.mark.vllm, cpu_only]
 
 TOKENS, EXPERTS, HIDDEN, WIDTH = 5, 4, 16, 24
 
 
 def test_forward_needs_no_current_config():
-    import torch
     from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
-    from vllm.platforms import current_platform
 
-    if not current_platform.is_cpu():
-        pytest.skip("needs vLLM's CPU back end: set CUDA_VISIBLE_DEVICES=")
     torch.manual_seed(0)
     layer = torch.nn.Module()
     layer.w13_weight = torch.randn(EXPERTS, 2 * WIDTH, HIDDEN) / HIDDEN**0.5

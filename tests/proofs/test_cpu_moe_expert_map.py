@@ -3,9 +3,9 @@
 import pytest
 
 from tests.proofs.expert_ranks import EXPERTS, HIDDEN, RANKS, loaded_experts, write_checkpoint
-from tests.proofs.support import RELEASE, cpu_only, torch
+from tests.proofs.support import cpu_only, torch
 
-pytestmark = [pytest.mark.vllm(">=0.22.1"), cpu_only]
+pytestmark = [pytest.mark.vllm, cpu_only]
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def rank_output(folder, rank, x, weights, ids, *, weight_on_input=False):
         x, weights, method = x.clone(), weights.clone(), layer.quant_method  # It may change them.
         method.process_weights_after_loading(layer)
         layer.apply_router_weight_on_input = weight_on_input
-        if RELEASE == "0.22.1":  # It routes for itself.
+        if method.is_monolithic:  # It routes for itself.
             layer.custom_routing_function = lambda **_: (weights, ids)
             return method.apply_monolithic(layer, x, torch.empty(len(x), EXPERTS))
         return method.apply(layer, x, weights, ids, None, None)

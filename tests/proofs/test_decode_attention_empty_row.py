@@ -1,8 +1,10 @@
 """Triton decode attention on a batch with a row that has no keys. Interpreted without a GPU."""
 
+import inspect
+
 import pytest
 
-pytestmark = pytest.mark.vllm(">=0.22.1")
+pytestmark = pytest.mark.vllm
 
 HEADS, HEAD_SIZE, KEYS, SPLITS = 4, 32, 8, 2
 
@@ -33,9 +35,21 @@ def attend(kv_heads: int, window: int | None = None):
     return output, lse, torch.einsum("hk,khd->hd", scores.softmax(-1), values), scores.logsumexp(-1)
 
 
-@pytest.mark.parametrize("window", [None, pytest.param(4, marks=pytest.mark.vllm(">0.22.1"))])
 @pytest.mark.parametrize("kv_heads", [HEADS, 1])
-def test_empty_row_gives_zero_output(kv_heads, window):
+def test_empty_row_gives_zero_output(kv_heads):
+    check_empty_row(kv_heads)
+
+
+@pytest.mark.parametrize("kv_heads", [HEADS, 1])
+def test_with_a_sliding_window_too(kv_heads):
+    from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+
+    if "sliding_window" not in inspect.signature(decode_attention_fwd).parameters:
+        pytest.skip("this vLLM's decode attention has no sliding window")
+    check_empty_row(kv_heads, window=4)
+
+
+def check_empty_row(kv_heads: int, window: int | None = None):
     output, lse, _, _ = attend(kv_heads, window)
     assert output[1].eq(0).all()
     assert lse[1].isneginf().all()

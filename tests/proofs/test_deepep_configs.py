@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-pytestmark = pytest.mark.vllm("0.10.1.1")
+pytestmark = pytest.mark.vllm
 
 MODULE = "vllm.model_executor.layers.fused_moe.deepep_ht_prepare_finalize"
 TOKENS, HIDDEN, LOCAL_EXPERTS = 6, 8, 2

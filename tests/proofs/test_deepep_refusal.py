@@ -3,6 +3,7 @@
 import importlib.machinery
 import sys
 import types
+import typing
 
 import pytest
 
@@ -50,14 +51,14 @@ def deep_ep(configure, monkeypatch):
 
 
 @pytest.mark.parametrize("data", [1, 2])
-@pytest.mark.parametrize(
-    "backend",
-    [HIGH_THROUGHPUT, LOW_LATENCY, pytest.param("deepep_v2", marks=pytest.mark.vllm(">0.22.1"))],
-)
-def test_a_missing_deepep_is_named_with_the_option(configure, monkeypatch, backend, data):
+def test_a_missing_deepep_is_named_with_the_option(configure, monkeypatch, data):
+    from vllm.config import parallel
+
+    listed = typing.get_args(getattr(parallel, "All2AllBackend", None))
     monkeypatch.setitem(sys.modules, "deep_ep", None)
-    with pytest.raises(ValueError, match=f"(?i)all2all.backend={backend} needs DeepEP"):
-        configure(backend, data, 1)
+    for backend in {HIGH_THROUGHPUT, LOW_LATENCY, *(name for name in listed if "deepep" in name)}:
+        with pytest.raises(ValueError, match=f"(?i)all2all.backend={backend} needs DeepEP"):
+            configure(backend, data, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.proofs.support import DEVICE, ints, kernel_proof, torch
 
-pytestmark = kernel_proof(">=0.22.1")
+pytestmark = kernel_proof()
 
 HIDDEN = 128
 
@@ -62,15 +62,7 @@ def weighted_sum(routing):
     assert output.allclose(routing.sum, atol=1e-5)
 
 
-def remap(routing):
-    local_ids = moe("utils").remap_topk_to_local(routing.ids, routing.map)
-    assert local_ids.tolist() == routing.local_ids.tolist()
-
-
-checks = pytest.mark.parametrize(
-    "check",
-    [count, scatter, gather, weighted_sum, pytest.param(remap, marks=pytest.mark.vllm(">0.22.1"))],
-)
+checks = pytest.mark.parametrize("check", [count, scatter, gather, weighted_sum])
 
 
 @checks
@@ -84,7 +76,13 @@ def test_a_negative_id_is_unrouted(check, stray_id):
     check(Routing(stray_id))
 
 
-@pytest.mark.vllm(">0.22.1")
+@pytest.mark.parametrize("stray_id", [4, -1, -2])
+def test_remapping_leaves_a_stray_id_unrouted(stray_id):
+    routing = Routing(stray_id)
+    local_ids = moe("utils").remap_topk_to_local(routing.ids, routing.map)
+    assert local_ids.tolist() == routing.local_ids.tolist()
+
+
 @pytest.mark.parametrize("stray_id", [4, -2])
 def test_the_activation_skips_unrouted_slots(stray_id):
     routing = Routing(stray_id)
@@ -96,3 +94,27 @@ def test_the_activation_skips_unrouted_slots(stray_id):
         output, routing.outputs.flatten(0, 1), 7.0, routing.ids, routing.map
     )
     assert output.isfinite().all(1).tolist() == routing.routed.flatten().tolist()
+
+
+@pytest.mark.parametrize("stray_id", [4, -1, -2])
+def test_expanded_input_leaves_a_stray_id_unrouted(stray_id):
+    routing = Routing(stray_id)
+    _, local_ids, _ = moe("deep_gemm_utils").prepare_expanded_deepgemm_input(
+        routing.ids.view(6, 1), torch.ones(6, 1), ints([2, 1]), routing.map, alignment=128
+    )
+    assert local_ids.tolist() == routing.local_ids.flatten().tolist()
+
+
+@pytest.mark.parametrize("stray_id", [4, -1, -2])
+@pytest.mark.parametrize("round_routes", [False, True], ids=["in one tile", "slot by slot"])
+def test_the_normalised_sum_leaves_a_stray_id_out(round_routes, stray_id):
+    routing, eps = Routing(stray_id), 1e-6
+    output = moe("post_expert_norm").fused_post_expert_finalize(
+        *(routing.outputs, None, routing.weights, eps, 0.0, False, torch.empty(2, HIDDEN)),
+        topk_ids=routing.ids,
+        expert_map=routing.map,
+        round_routes=round_routes,
+    )
+    normalised = torch.nn.functional.rms_norm(routing.outputs, [HIDDEN], eps=eps)
+    expected = (normalised * (routing.weights * routing.routed)[..., None]).sum(1)
+    assert output.allclose(expected, atol=1e-5)

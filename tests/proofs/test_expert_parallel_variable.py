@@ -12,7 +12,7 @@ from tests.proofs.model_configs import write_config
 pytestmark = pytest.mark.vllm
 
 VARIABLE = "VLLM_ENABLE_EXPERT_PARALLEL"
-NEWEST = pytest.mark.vllm(">0.22.1")
+DISABLE = "--disable-expert-parallel"
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +64,8 @@ def test_variable_turns_expert_parallelism_on(model):
         ("1", None, None, True),
         ("", None, None, False),
         ("1", None, "--no-enable-expert-parallel", False),
-        pytest.param("1", None, "--disable-expert-parallel", False, marks=NEWEST),
-        pytest.param("1", "disable-expert-parallel: true", None, False, marks=NEWEST),
+        ("1", None, DISABLE, False),
+        ("1", "disable-expert-parallel: true", None, False),
         ("0", None, "--enable-expert-parallel", True),
         ("1", "port: 8001", None, True),
         ("1", "enable-expert-parallel: false", None, False),
@@ -77,6 +77,12 @@ def test_variable_turns_expert_parallelism_on(model):
 def test_serve_prefers_flag_to_config_to_variable(
     monkeypatch, tmp_path, model, variable, config, flag, expected
 ):
+    from vllm.engine.arg_utils import EngineArgs, FlexibleArgumentParser
+
+    if "disable" in f"{config} {flag}":
+        options = EngineArgs.add_cli_args(FlexibleArgumentParser())._option_string_actions
+        if DISABLE not in options:
+            pytest.skip(f"this vLLM has no {DISABLE}")
     monkeypatch.setenv(VARIABLE, variable)
     arguments = [flag] if flag else []
     if config:
@@ -128,13 +134,13 @@ def test_another_value_is_an_error_even_beside_a_keyword(monkeypatch, args_class
         args_class(model, enable_expert_parallel=True)
 
 
-@pytest.mark.vllm(">=0.22.1")
 def test_vllm_knows_the_variable(monkeypatch, args_class):
     from vllm import envs
     from vllm.platforms import current_platform
 
-    # 0.35.0 moved it to the platform.
     validate_environ = vars(envs).get("validate_environ") or current_platform.validate_environ
+    if validate_environ is None:  # What a platform gives for a name that it lacks.
+        pytest.skip("this vLLM does not check its variables")
     monkeypatch.setattr("os.environ", {VARIABLE: "1"})
     validate_environ(hard_fail=True)
     monkeypatch.setattr("os.environ", {f"{VARIABLE}_TYPO": "1"})

@@ -1,8 +1,8 @@
-"""0.22.1's gated-delta layer: a request's result depends on its own tokens and state alone."""
+"""The gated-delta layer: a request's result depends on its own tokens and state alone."""
 
 import pytest
 
-pytestmark = pytest.mark.vllm("0.22.1")
+pytestmark = pytest.mark.vllm
 
 
 @pytest.fixture(autouse=True)

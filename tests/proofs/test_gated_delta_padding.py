@@ -6,7 +6,7 @@ from tests.proofs.padded_batch import PaddedBatch
 from tests.proofs.recurrent import PackedDecode, Recurrent, SigmoidGating
 from tests.proofs.support import ints, kernel_proof, starts, torch
 
-pytestmark = kernel_proof(">=0.22.1")
+pytestmark = kernel_proof()
 
 
 def check_dummy_rows(kernel, length, dummy_slot):

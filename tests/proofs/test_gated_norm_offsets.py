@@ -2,7 +2,7 @@
 
 from tests.proofs.support import DEVICE, kernel_proof, torch
 
-pytestmark = kernel_proof(">0.22.1")
+pytestmark = kernel_proof()
 
 ROWS, SIZE, STRIDE = 3, 128, 2**30
 

@@ -4,13 +4,14 @@ Model Runner V2's own `prepare_inputs` writes the lengths. A GPU replays a real 
 repeats the calls on the tensors that they were captured with, which is all that a graph keeps.
 """
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
 
 from tests.proofs.attention import SplitAttention
 from tests.proofs.recurrent import ConvUpdate, Recurrent, SigmoidGating
-from tests.proofs.support import DEVICE, RELEASE, ints, kernel_proof, torch
+from tests.proofs.support import DEVICE, ints, kernel_proof, torch
 
 pytestmark = kernel_proof(">=0.22.1")
 
@@ -23,6 +24,7 @@ def prepare(monkeypatch):
     """Has the runner prepare a step of its first requests, padded to a graph of ROWS."""
     import numpy as np
     from vllm.config import CUDAGraphMode
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.gpu import model_runner
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
     from vllm.v1.worker.gpu.input_batch import InputBuffers
@@ -50,14 +52,13 @@ def prepare(monkeypatch):
     graph = BatchExecutionDescriptor(CUDAGraphMode.FULL, num_tokens=ROWS, num_reqs=ROWS)
 
     def prepare(requests: int):
-        scheduled = SimpleNamespace(
+        scheduled = dataclasses.replace(
+            SchedulerOutput.make_empty(),
             num_scheduled_tokens={str(row): 1 for row in range(requests)},
             total_num_scheduled_tokens=requests,
-            scheduled_spec_decode_tokens={},
-            has_structured_output_requests=False,
         )
         arguments = (scheduled, graph)
-        if RELEASE != "0.22.1":
+        if hasattr(model_runner, "BatchReqState"):
             state = dict.fromkeys(model_runner.BatchReqState._fields) | {
                 "req_ids": list(scheduled.num_scheduled_tokens),
                 "num_scheduled_tokens": np.ones(requests, np.int32),

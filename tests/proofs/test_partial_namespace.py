@@ -1,4 +1,4 @@
-"""EngineArgs.from_cli_args on a namespace that lacks fields. Only 0.10.1.1 needs the change."""
+"""EngineArgs.from_cli_args on a namespace that lacks fields."""
 
 import argparse
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.proofs.model_configs import write_config
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.fixed_upstream]
 
 
 @pytest.mark.parametrize("name", ["EngineArgs", "AsyncEngineArgs"])

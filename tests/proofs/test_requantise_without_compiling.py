@@ -1,6 +1,6 @@
 import pytest
 
-pytestmark = pytest.mark.vllm(">0.22.1")
+pytestmark = pytest.mark.vllm
 
 
 def block_weights(device, *stack):

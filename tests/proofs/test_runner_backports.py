@@ -1,4 +1,4 @@
-"""0.22.1's model runners. They cannot be built without a GPU, so each test gives a bare one the
+"""The model runners. They cannot be built without a GPU, so each test gives a bare one the
 parts that the methods under test use."""
 
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import pytest
 
 from tests.proofs.graph_configs import graph_config, run_as_only_rank
 
-pytestmark = pytest.mark.vllm("0.22.1")
+pytestmark = pytest.mark.vllm
 
 
 class Dispatched(Exception):

@@ -1,18 +1,19 @@
 """vLLM's graph managers, capturing a target and a speculator whose attention plans lazily.
 
 Each test runs on the CPU with recorded operators for graphs, and on a GPU with CUDA graphs.
-0.35.0 needs no change: its tests run on the stock manager.
+On releases that need no change, they run on the stock manager.
 """
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.proofs.graph_configs import MAX_REQUESTS, graph_config, run_as_only_rank
 
-pytestmark = pytest.mark.vllm(">=0.22.1")
+pytestmark = [pytest.mark.vllm, pytest.mark.fixed_upstream]
 
 QUERY = 2  # One token and one draft.
 MAX_TOKENS = MAX_REQUESTS * QUERY
@@ -81,7 +82,7 @@ class Rig:
         self.passes.append(Pass(metadata, metadata.ready, output))
         metadata.attend(output)
 
-    def capture_0_22(self) -> None:
+    def capture_after_the_target(self) -> None:
         from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
         from vllm.v1.worker.gpu.spec_decode.eagle.cudagraph import PrefillEagleCudaGraphManager
 
@@ -93,7 +94,7 @@ class Rig:
         )
         self.draft.capture(self.draft_prefill, states)
 
-    def capture_0_35(self, monkeypatch) -> None:
+    def capture_alone(self, monkeypatch) -> None:
         import torch
         from vllm.v1.worker.gpu import cudagraph_utils
         from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
@@ -115,7 +116,7 @@ class Rig:
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def rig(request, monkeypatch) -> Rig:
     """Captured for 4, 2 and 1 requests, in that order: a warm-up pass, then a capture pass."""
-    import vllm
+    from vllm.v1.worker.gpu import spec_decode
 
     from tests.proofs import cuda_graph_stand_in
 
@@ -123,10 +124,10 @@ def rig(request, monkeypatch) -> Rig:
     if request.param == "cpu":
         cuda_graph_stand_in.install(monkeypatch)
     rig = Rig(request.param)
-    if vllm.__version__.startswith("0.22."):
-        rig.capture_0_22()
+    if Path(*spec_decode.__path__, "eagle/cudagraph.py").exists():
+        rig.capture_after_the_target()
     else:
-        rig.capture_0_35(monkeypatch)
+        rig.capture_alone(monkeypatch)
     return rig
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.proofs.expert_ranks import EXPERTS, RANKS, loaded_experts, write_checkpoint
 from tests.proofs.support import torch
 
-pytestmark = [pytest.mark.vllm(">=0.22.1")]
+pytestmark = pytest.mark.vllm
 
 
 def check_rank(folder, monkeypatch, rank: int, placement: str):
