@@ -99,7 +99,8 @@ def _parse() -> argparse.Namespace:
         choices=_COMMANDS,
         default="decode",
         help="decode (default): a step of all 40 layers; sweep: the same for batches up to 256, "
-        "an 8k context and skewed routing; serve: `vllm bench serve` on them; "
+        "an 8k context and skewed routing; serve: real traffic over HTTP (see `serve --help`), or "
+        "with --batches, `vllm bench serve`; "
         "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
         "experts: the MoE block at large batch; prefill: a gated-delta layer's prefill; "
         "tune: rewrite this card's launch settings; takeover: rewrite its table of the BF16 "
@@ -132,9 +133,9 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["start"]:  # It has options of its own.
-        del sys.argv[1]
-        runpy.run_module("benchmarks.start", run_name="__main__")
+    has_batches = any(word.startswith("--batch") for word in sys.argv)
+    if sys.argv[1:2] == ["start"] or (sys.argv[1:2] == ["serve"] and not has_batches):
+        runpy.run_module(f"benchmarks.{sys.argv.pop(1)}", run_name="__main__")  # With its options.
         return
     options = _parse()
     require_hopper()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks import geometry
-from benchmarks.engine import is_default_release, run_job, start_engine
+from benchmarks.engine import has_comparable_layers, run_job, start_engine
 from vllm_graft.kernels.matrix import Matrix
 
 _LAYERS, _VOCABULARY = 4, 1024
@@ -77,7 +77,7 @@ def decode(model: str, drafts: int, kernels: bool, mixed: bool = False) -> dict[
         prompts = [draw.sample(range(_VOCABULARY), _PROMPT_TOKENS) for _ in _LENGTHS]
         requests = _complete(engine, prompts)
     compared = [[]]
-    if kernels and is_default_release():
+    if kernels and has_comparable_layers():
         compared = engine.collective_rpc("compare_kernels", args=([1, 8, 32], False))
     return {"requests": requests, "kernels": compared[0]}
 

@@ -16,12 +16,19 @@ from scripts.harness import host
 BLOCK_BYTES, BLOCK_TOKENS = 26 * 10**6, 1024
 
 
+def side_environment(side: str, stock_site: Path | None) -> dict[str, str]:
+    """The stock side imports vLLM from `stock_site`, if given."""
+    site = stock_site if side == "stock" else None
+    paths = [site and site.resolve(), os.environ.get("PYTHONPATH"), Path(__file__).parents[1]]
+    return os.environ | {
+        "VLLM_GRAFT_KERNELS": "require" if side == "ours" else "0",
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+    }
+
+
 def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **arguments: Any) -> Any:
-    """Calls job(**arguments) there. The stock side imports vLLM from `stock_site`, if given."""
-    environment = os.environ | {"VLLM_GRAFT_KERNELS": "require" if side == "ours" else "0"}
-    if side == "stock" and stock_site:
-        paths = [str(stock_site), os.environ.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    """Calls job(**arguments) there."""
+    environment = side_environment(side, stock_site)
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
         call = [job.__module__, job.__name__, json.dumps(arguments), str(result)]
@@ -30,11 +37,20 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
         return json.loads(result.read_text())
 
 
-def is_default_release() -> bool:
-    """0.22.1 has no JIT warm-up, and cases.py does not know its layers."""
+def has_jit_warmup() -> bool:
     from vllm.config import KernelConfig
 
     return hasattr(KernelConfig, "enable_jit_warmup")
+
+
+is_default_release = has_jit_warmup  # Its first name.
+
+
+def has_comparable_layers() -> bool:
+    """Whether this vLLM has the model whose layers cases.py calls."""
+    import vllm
+
+    return Path(vllm.__file__).with_name("models").joinpath("qwen3_5").is_dir()
 
 
 def _model_options(drafts: int, environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
@@ -70,7 +86,7 @@ def start_engine(
     options |= _model_options(drafts)
     if drafts:
         options["speculative_config"] |= draft_options or {}
-    if is_default_release():
+    if has_jit_warmup():
         options["kernel_config"] = {"enable_jit_warmup": False}  # Each job warms up what it times.
     return LLM(
         model,

@@ -1,6 +1,7 @@
 """Qwen3.6-35B-A3B's shape with random weights: its config, and values at trained sizes."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ VOCABULARY = 248_320
 _SKEW = 0.5  # The spread, in log scale, of the router's row sizes.
 _GATES = ("mlp.gate", "mlp.shared_expert_gate")
 _KEPT_IN_BF16 = (*_GATES, *(f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")))
+_PLAIN_GAIN = re.compile(r"(linear_attn\.norm|visual\..*norm\d?)\.weight$")  # Other norms add one.
 _FP8_STD = 100.0  # Of the stored values, when a block's largest is near 448.
 
 
@@ -82,7 +84,7 @@ def unquantized_modules(layers: int) -> list[str]:
 
 
 @torch.no_grad()
-def refill(model: torch.nn.Module, skewed: bool = False) -> None:
+def refill(model: torch.nn.Module, skewed: bool = False, spread: float = _SKEW) -> None:
     """Keeps activations near unit size, in place. vLLM's dummy weights make them vanish.
 
     Routing is uniform, or skewed so that a tenth of the experts take about half of the choices.
@@ -98,11 +100,13 @@ def refill(model: torch.nn.Module, skewed: bool = False) -> None:
             weight.normal_()
         elif name.endswith("A_log"):
             weight.uniform_(-5, 1)
-        elif name.endswith("linear_attn.norm.weight"):
+        elif _PLAIN_GAIN.search(name):
             weight.normal_(1, 0.1)
+        elif name.endswith("patch_embed.proj.weight"):
+            weight.normal_(std=weight[0].numel() ** -0.5)
         elif weight.dim() == 1:
             weight.normal_(0, 0.1)
         elif weight.dim() > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5)
             if skewed and name.endswith("mlp.gate.weight"):
-                weight.mul_(torch.empty_like(weight[:, :1]).log_normal_(0, _SKEW))
+                weight.mul_(torch.empty_like(weight[:, :1]).log_normal_(0, spread))

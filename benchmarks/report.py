@@ -78,13 +78,17 @@ def kernel_table(rows: list[dict[str, Any]]) -> str:
     return formatted_table({"Kernel": "{kernel}", "Tokens": "{tokens}"} | columns, rows)
 
 
+def kernel_name(signature: str) -> str:
+    return re.sub(r"^void |\(anonymous namespace\)::|[<(].*", "", signature)[-60:]
+
+
 def trace_table(trace: list[tuple[str, float, float]], most: int = 16) -> str:
     """Kernels overlap, so each is charged the time from the previous kernel's end to its own."""
     launches: collections.Counter[str] = collections.Counter()
     charged: dict[str, float] = collections.defaultdict(float)
     previous_end = 0.0
     for full_name, _, end in trace:
-        name = re.sub(r"^void |\(anonymous namespace\)::|[<(].*", "", full_name)[-60:]
+        name = kernel_name(full_name)
         launches[name] += 1
         charged[name] += end - previous_end
         previous_end = end

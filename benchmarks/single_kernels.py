@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import BLOCK_BYTES, is_default_release, start_engine
+from benchmarks.engine import BLOCK_BYTES, has_comparable_layers, start_engine
 
 MOST_TOKENS = 128
 
 
 def measure_kernels(is_fp8: bool, batches: list[int]) -> list[dict[str, Any]]:
     """In an engine of its own: beside a sweep's cache, an H100 has no room for the cases."""
-    if not is_default_release():
-        raise SystemExit("error: --kernels compares single layers of vLLM 0.35.0 alone")
+    if not has_comparable_layers():
+        raise SystemExit("error: --kernels needs the layers of vllm.models.qwen3_5")
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
             str(geometry.write_config(Path(folder), is_fp8)),

@@ -10,6 +10,8 @@ from scripts.harness import host
 def stock_site(text: str) -> Path:
     if not Path(text, "vllm").is_dir():
         raise argparse.ArgumentTypeError(f"there is no vllm/ in {text}")
+    if Path(text, "vllm", "_graft").is_dir():
+        raise argparse.ArgumentTypeError(f"the vllm/ in {text} has a kit, so it is not stock")
     return Path(text)
 
 

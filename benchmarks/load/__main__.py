@@ -28,6 +28,7 @@ _SIZES = {
     "max_prompt": "tokens in the longest prompt",
     "max_output": "tokens in the longest output",
     "vocabulary": "prompts are token ids below this",
+    "max_image": "with --url: also send images, of up to so many pixels square",
 }
 
 

@@ -1,5 +1,6 @@
 """Talks to a server: streamed completions, and its metrics."""
 
+import asyncio
 import collections
 import math
 import os
@@ -9,6 +10,7 @@ from typing import Any
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.load.images import image_message
 from benchmarks.load.traffic import Request
 
 _TIMEOUT_SECONDS = 900  # Between two tokens. A queued request waits for all those before it.
@@ -69,10 +71,26 @@ class Client:
     async def send(self, model: str, request: Request) -> Outcome:
         outcome = Outcome()
         try:
-            await self._stream(model, request, outcome)
+            await (self._show if request.image else self._stream)(model, request, outcome)
         except Exception as error:  # The client lets its transport's errors through mid-stream.
             outcome.error = f"{type(error).__name__}: {error}"
         return outcome
+
+    async def _show(self, model: str, request: Request, outcome: Outcome) -> None:
+        message = await asyncio.to_thread(image_message, request.image, hash(tuple(request.prompt)))
+        answer = await self._openai.chat.completions.create(
+            model=model,
+            messages=[message],
+            max_tokens=request.max_tokens,
+            temperature=request.temperature,
+            logprobs=True,
+            extra_body={"ignore_eos": True},
+        )
+        tokens = answer.choices[0].logprobs.content
+        outcome.tokens = len(tokens)
+        outcome.bad_logprobs = sum(not _is_sound(token.logprob, None) for token in tokens)
+        if outcome.tokens != request.max_tokens:
+            outcome.error = f"an image got {outcome.tokens} of {request.max_tokens} tokens"
 
     async def _stream(self, model: str, request: Request, outcome: Outcome) -> None:
         stream = await self._openai.completions.create(

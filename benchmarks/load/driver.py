@@ -27,12 +27,12 @@ def resident_bytes(pid: int) -> int:
 
 def drive(url: str, load: Load, gauges: Gauges) -> Report:
     """With no gauges, memory is the front end's alone, as its metrics give it."""
+    return asyncio.run(drive_async(url, load, gauges))
 
-    async def run() -> Report:
-        async with contextlib.aclosing(Client(url)) as client:
-            return await _Run(client, gauges).all_rounds(load)
 
-    return asyncio.run(run())
+async def drive_async(url: str, load: Load, gauges: Gauges) -> Report:
+    async with contextlib.aclosing(Client(url)) as client:
+        return await _Run(client, gauges).all_rounds(load)
 
 
 class _Run:
@@ -63,7 +63,8 @@ class _Run:
 
     async def _send(self, wave: Wave) -> None:
         width, requests = wave
-        self._lengths.update(len(request.prompt) for request in requests)
+        self._lengths.update(len(request.prompt) for request in requests if not request.image)
+        self._report.image_sides += [request.image for request in requests if request.image]
         queue = iter(requests)
 
         async def user() -> None:

@@ -14,6 +14,7 @@ class Report:
     tokens: int = 0
     bad_logprobs: int = 0
     prompt_lengths: tuple[int, int] = (0, 0)
+    image_sides: list[int] = field(default_factory=list)
     running_at_once: list[int] = field(default_factory=list)
     preemptions: int = 0
     prefix_cache_hits: int = 0
@@ -23,19 +24,24 @@ class Report:
     stopped_because: str | None = None
     seconds: float = 0
 
-    def faults(self, max_growth_mib: float = MAX_GROWTH_MIB) -> list[str]:
+    def failures(self) -> list[str]:
+        """The faults that are faults whatever the size of the server's caches."""
         found = [self.stopped_because] if self.stopped_because else []
         if self.errors:
             found.append(f"{len(self.errors)} requests failed, the first with {self.errors[0]}")
         if self.bad_logprobs:
             found.append(f"{self.bad_logprobs} tokens had a NaN or infinite log-probability")
+        if not self.stopped_because and self.cancelled_but_finished > self.cancelled / 2:
+            found.append(f"the server ran {self.cancelled_but_finished} cancelled requests in full")
+        return found
+
+    def faults(self, max_growth_mib: float = MAX_GROWTH_MIB) -> list[str]:
+        found = self.failures()
         for name, sizes in self.memory_mib.items():
             if (growth := sizes[-1] - sizes[0]) > max_growth_mib:
                 found.append(f"{name} memory grew by {growth:.1f} MiB after the first round")
         if self.stopped_because:
             return found
-        if self.cancelled_but_finished > self.cancelled / 2:
-            found.append(f"the server ran {self.cancelled_but_finished} cancelled requests in full")
         if not self.preemptions:
             found.append("nothing was preempted: shrink the server's cache, or raise --concurrency")
         if not self.memory_mib:
@@ -53,6 +59,8 @@ class Report:
             "Prefix cache hits": f"{self.prefix_cache_hits} tokens",
             "Drafted": f"{self.draft_tokens} tokens",
         }
+        if self.image_sides:
+            rows["Images"] = f"{len(self.image_sides)}, up to {max(self.image_sides)} pixels square"
         for name, sizes in self.memory_mib.items():
             rows[f"MiB, {name}"] = " ".join(f"{size:.1f}" for size in sizes)
         return "\n".join(f"{name:<22}{value}" for name, value in rows.items())

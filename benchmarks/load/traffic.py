@@ -10,6 +10,7 @@ MIN_REQUESTS = ROUNDS * 2 * sum(FEW)
 
 _CANCELLED, _AT_BLOCK_END, _SHARED_PREFIX = 0.2, 0.3, 0.5  # Shares of all requests.
 _PREFIXES = 3
+_IMAGE_DIVISORS = (1, 2, 4, 8)  # Each round has an image of each size.
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Load:
     max_output: int
     vocabulary: int
     seed: int = 0
+    max_image: int = 0
+    """The side of the largest image in pixels, or 0 for text alone."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Request:
     temperature: float
     cancel_after: int | None
     """So many tokens, or 0 for as soon as the server has accepted it."""
+    image: int = 0
+    """The side of an image that is sent in the prompt's place."""
 
 
 Wave = tuple[int, list[Request]]
@@ -51,7 +56,17 @@ class Traffic:
         count = len(range(index, self._load.requests, ROUNDS))
         few = [(width, count * width // (2 * sum(FEW))) for width in FEW]
         crowd = (self._load.concurrency, count - sum(size for _, size in few))
-        return [(width, [self._request() for _ in range(size)]) for width, size in (crowd, *few)]
+        waves = [(width, [self._request() for _ in range(size)]) for width, size in (crowd, *few)]
+        if self._load.max_image:
+            # The largest image and the longest prompt meet a full batch.
+            requests, output = waves[0][1], self._load.max_output
+            sides = [self._load.max_image // divisor for divisor in _IMAGE_DIVISORS]
+            heavy = [Request(self._tokens(4), output, 1.0, None, side) for side in sides]
+            heavy.append(Request(self._tokens(self._load.max_prompt), output, 1.0, None))
+            places = self._draw.sample(range(len(requests)), len(heavy))
+            for place, request in zip(places, heavy, strict=True):
+                requests[place] = request
+        return waves
 
     def _request(self) -> Request:
         load, draw = self._load, self._draw

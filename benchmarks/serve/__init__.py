@@ -1,0 +1,1 @@
+"""Real traffic over HTTP, against stock vLLM, the best stock and ours."""
