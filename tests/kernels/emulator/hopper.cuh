@@ -84,6 +84,7 @@ struct Block {
   Barrier barrier;
   std::vector<Line> shared;
   Barrier warpgroups[8];
+  int votes = 0, last_votes = 0;
 };
 
 struct Fiber {
@@ -188,6 +189,16 @@ inline void __syncthreads() {
   barrier.wait(barrier.arrive());
 }
 
+inline int __syncthreads_count(bool vote) {
+  emulator::Block& block = *emulator::current->block;
+  block.votes += vote;
+  if (block.barrier.arrived + 1 == block.barrier.members) {
+    block.last_votes = std::exchange(block.votes, 0);
+  }
+  __syncthreads();
+  return block.last_votes;
+}
+
 template <class T>
 T* shared_memory() {
   return reinterpret_cast<T*>(emulator::current->block->shared.data());
@@ -230,7 +241,10 @@ inline void prefetch_to_l2(const void* address, int bytes) {
   check_aligned(reinterpret_cast<uintptr_t>(address) | bytes);
 }
 
-inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
+template <class T>
+T atomicAdd(T* address, T value) {
+  return std::exchange(*address, *address + value);
+}
 inline unsigned atomicInc(unsigned* address, unsigned last) {
   return std::exchange(*address, *address < last ? *address + 1 : 0);
 }
@@ -256,6 +270,20 @@ inline uint32_t __reduce_min_sync(unsigned, uint32_t value) {
   for (int lane = 0; lane < 32; ++lane) value = min(value, offers[lane].words[0]);
   return value;
 }
+
+inline uint32_t __reduce_max_sync(unsigned lanes, uint32_t value) {
+  return ~__reduce_min_sync(lanes, ~value);
+}
+
+inline uint32_t __ballot_sync(unsigned, bool vote) {
+  const emulator::Offer* offers = emulator::exchange({vote});
+  uint32_t votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= offers[lane].words[0] << lane;
+  return votes;
+}
+
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline int __ffs(uint32_t bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
 
 inline void __syncwarp() { emulator::exchange({}); }
 

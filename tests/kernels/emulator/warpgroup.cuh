@@ -104,16 +104,6 @@ inline void mma_fp16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   emulator::mma(sum, a, b0, b1, fp16_half);
 }
 
-inline uint32_t __ballot_sync(unsigned, bool vote) {
-  const emulator::Offer* offers = emulator::exchange({vote});
-  uint32_t votes = 0;
-  for (int lane = 0; lane < 32; ++lane) votes |= offers[lane].words[0] << lane;
-  return votes;
-}
-
-inline int __popc(uint32_t bits) { return std::popcount(bits); }
-inline int __ffs(uint32_t bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
-
 inline uint32_t transpose_matrix(uint32_t word) {
   const emulator::Offer* offers = emulator::exchange({word});
   const int column = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;

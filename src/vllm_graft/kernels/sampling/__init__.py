@@ -1,0 +1,1 @@
+"""The choice of each next token from the logits, and the verification of drafts."""
