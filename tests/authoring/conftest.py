@@ -35,6 +35,8 @@ def graft(bench, capsys, monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     for name in ("PIP_FIND_LINKS", "PIP_EXTRA_INDEX_URL", "PIP_CONSTRAINT"):
         monkeypatch.delenv(name, raising=False)
+    # The bench is no real vLLM. test_real_symbols.py holds the runtime against one.
+    monkeypatch.setattr("vllm_graft.symbols.seam.runtime_needs", list)
 
     def run(*arguments) -> Run:
         code = main(["--kit", str(bench.kit), "--site", str(bench.site), *map(str, arguments)])

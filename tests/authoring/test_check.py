@@ -25,7 +25,8 @@ def judge(bench, graft, release):
         before = fingerprint(bench.kit), fingerprint(bench.site)
         result = graft("check", release(changed), "--json", *options)
         assert (fingerprint(bench.kit), fingerprint(bench.site)) == before
-        assert result.code == (0 if all(c["fits"] for c in result.json["changes"]) else 1)
+        fits = all(change["fits"] for change in result.json["changes"])
+        assert result.code == (0 if fits and not result.json["refusals"] else 1)
         return result.json["changes"]
 
     return run

@@ -1,5 +1,6 @@
 """`graft rebase`. Each result is judged by applying it to both releases."""
 
+import re
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from vllm_graft.kit import kit_digest, read_kit
 pytestmark = pytest.mark.usefixtures("needs_git")
 
 PATH, MOVED = "vllm/core.py", "vllm/engine/steps.py"
+OVERRIDE = f"vendor_overrides/{MODEL}"
 CLASH = {PATH: core(5, to="5")}
 
 
@@ -37,7 +39,8 @@ class Upgrade:
 
     def _result(self, name, version, changed):
         site = applied(self.bench.kit, self.folder / name, version, changed)
-        return {str(p.relative_to(site)): p.read_text() for p in site.glob("vllm/**/*.py")}
+        texts = {str(p.relative_to(site)): p.read_text() for p in site.glob("vllm/**/*.py")}
+        return {path: re.sub(r"\A# Releases: .*\n", "", text) for path, text in texts.items()}
 
 
 @pytest.fixture
@@ -90,8 +93,70 @@ def test_what_is_wholly_upstream_is_dropped_and_a_second_fix_is_not(bench, upgra
     assert kit_digest(bench.kit, RELEASE) == digest
 
 
-def test_a_kit_that_fits_is_left_as_it_is(upgrade):
-    assert upgrade.start({"patches/fix.patch": fix(5)}, {PATH: core(9)})["written"] == []
+def stored(bench):
+    files = (path for path in bench.kit.rglob("*") if path.is_file())
+    return sorted(str(path.relative_to(bench.kit)) for path in files if path.name != "graft.lock")
+
+
+def test_a_kit_that_fits_only_learns_the_release(bench, upgrade):
+    report = upgrade.start({"patches/fix.patch": fix(5)}, {PATH: core(9)})
+    kit = read_kit(bench.kit)
+    assert (report["written"], kit.fitted, kit.releases) == (["graft.lock"], {RELEASE, NEW}, set())
+
+
+@pytest.mark.parametrize(
+    ("field", "expected"),
+    [(RELEASE, f"{RELEASE}, {NEW}"), (">=1.0", ">=1.0"), (">=1.0 <1.3", f">=1.0 <1.3, {NEW}")],
+)
+def test_an_unchanged_change_is_widened_and_not_copied(bench, upgrade, field, expected):
+    kit = {"patches/a.patch": "Releases: {}\n" + fix(5), OVERRIDE: "# Releases: {}\nOURS = 1\n"}
+    upgrade.start({name: text.format(field) for name, text in kit.items()}, {PATH: core(9)})
+    assert {name: (bench.kit / name).read_text() for name in stored(bench)} == {
+        name: text.format(expected) for name, text in kit.items()
+    }
+    assert upgrade.result()[PATH] == core(5, 9)
+
+
+def test_an_unchanged_change_leaves_its_release_folder(bench, upgrade):
+    kit = {
+        "patches/z.patch": fix(1),
+        f"patches/{RELEASE}/series": "b.patch -R\na.patch\n",
+        f"patches/{RELEASE}/b.patch": unified(PATH, core(5), CORE),
+        f"patches/{RELEASE}/a.patch": unified(PATH, core(5), core(5, to="00")),
+        f"vendor_overrides/{RELEASE}/{MODEL}": "OURS = 1\n",
+    }
+    upgrade.start(kit, {PATH: core(9)})
+    assert (bench.kit / "patches/series").read_text() == "z.patch\nb.patch -R\na.patch\n"
+    assert [name for name in stored(bench) if RELEASE in name] == [f"patches/{RELEASE}/.gitkeep"]
+    assert read_kit(bench.kit).releases == {RELEASE, NEW}
+    result = upgrade.result()
+    assert ("return 500" in result[PATH], result[MODEL]) == (True, "OURS = 1\n")
+
+
+def test_three_upgrades_store_each_version_of_a_change_once(bench, graft, upgrade, tmp_path):
+    changed = {PATH: CORE.replace("step_6", "six"), MODEL: "# New.\n" + STOCK[MODEL]}
+    upgrade.start({"patches/a.patch": fix(5), OVERRIDE: STOCK[MODEL] + "OURS = 1\n"}, changed)
+    for old, version in ((NEW, "1.4.0"), ("1.4.0", "1.5.0")):
+        assert graft("rebase", upgrade.release(changed, version), "--from", old).code == 0
+    assert [name for name in stored(bench) if name.endswith((".py", ".patch"))] == [
+        f"patches/a-{NEW}.patch",
+        "patches/a.patch",
+        f"vendor_overrides/{RELEASE}/{MODEL}",
+        OVERRIDE,
+    ]
+    last = applied(bench.kit, tmp_path / "last", "1.5.0", changed)
+    assert (last / PATH).read_text() == upgrade.result()[PATH] == core(5).replace("step_6", "six")
+
+
+def test_an_open_range_ends_where_upstream_has_the_change(bench, upgrade):
+    upgrade.start({"patches/a.patch": f"Releases: >=1.2.0\n{fix(5)}"}, {PATH: core(5)})
+    assert read_kit(bench.kit).diffs[0].header.releases == (f">=1.2.0 <{NEW}",)
+
+
+def test_a_dropped_diff_does_not_uncover_the_one_that_it_displaced(bench, upgrade):
+    own = f"Displaces: a.patch\n{fix(5)}"
+    upgrade.start({"patches/a.patch": fix(9), f"patches/{RELEASE}/a.patch": own}, {PATH: core(5)})
+    assert upgrade.result()[PATH] == core(5)
 
 
 def test_shared_diffs_keep_their_order_and_names_do_not_clash(bench, upgrade):
@@ -102,7 +167,8 @@ def test_shared_diffs_keep_their_order_and_names_do_not_clash(bench, upgrade):
         f"patches/{RELEASE}/a.patch": f"Releases: {RELEASE}\n{fix(9)}",
     }
     upgrade.start(kit, {PATH: CORE.replace("step_6", "six")})
-    assert (bench.kit / f"patches/{NEW}/series").read_text() == "z.patch\na.patch\na-2.patch\n"
+    names = [diff.name for diff in read_kit(bench.kit).changes_for(NEW)]
+    assert names == [f"patches/{NEW}/z.patch", "patches/a.patch", f"patches/a-{RELEASE}.patch"]
     assert upgrade.result()[PATH] == core(9).replace("n 5\n", "n 500\n").replace("step_6", "six")
 
 
@@ -228,6 +294,13 @@ def test_a_damaged_state_can_be_aborted(graft, upgrade):
     upgrade.start({"patches/fix.patch": fix(5)}, CLASH)
     assert "damaged" in upgrade.go_on({"state.json": "[]"})["errors"][0]["message"]
     assert graft("rebase", "--abort").code == 0
+
+
+def test_abort_clears_what_a_killed_rebase_left(graft, upgrade):
+    upgrade.start({"patches/fix.patch": fix(5)}, CLASH)
+    (upgrade.work / "state.json").unlink()
+    assert "graft rebase --abort" in graft("rebase", "--continue").err
+    assert (graft("rebase", "--abort").code, upgrade.work.exists()) == (0, False)
 
 
 def test_a_second_upgrade_starts_from_the_first(bench, graft, upgrade, tmp_path):

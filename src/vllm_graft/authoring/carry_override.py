@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from vllm_graft.authoring import upstream
 from vllm_graft.authoring.crossing import Crossing, unsettle
+from vllm_graft.authoring.headers import without_comment_field
 from vllm_graft.authoring.render import file_diff
 from vllm_graft.authoring.verdicts import Carried, Verdict
 from vllm_graft.install.overrides import extends_stock
@@ -60,6 +61,10 @@ def _merge(
         carried.notes += upstream.describe(carried.upstream_diff, was, now)
     if not extends_stock(override):
         crossing.merge_file(carried, path, was, ours)
+        merged = carried.files.get(landing)
+        # A rebase gave it that field, which no release will ever have.
+        if merged and without_comment_field(merged.data, "Releases") == now.data:
+            carried.files = {}
         if not (carried.files or carried.unsettled):
             carried.verdict = Verdict.UPSTREAM
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from vllm_graft.authoring.carry_diff import carry_diff
 from vllm_graft.authoring.carry_override import carry_override
 from vllm_graft.authoring.crossing import Crossing
-from vllm_graft.authoring.history import History
+from vllm_graft.authoring.history import History, extends
 from vllm_graft.authoring.merge import can_merge
 from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
@@ -13,6 +13,7 @@ from vllm_graft.errors import GraftError
 from vllm_graft.install.operations import Warn
 from vllm_graft.kit import Change, Diff, Kit, Override
 from vllm_graft.kit.lock import read_pins
+from vllm_graft.symbols.seam import Effect
 
 
 def check(kit: Kit, old: Release | None, new: Release, warn: Warn) -> list[Carried]:
@@ -43,17 +44,27 @@ def check(kit: Kit, old: Release | None, new: Release, warn: Warn) -> list[Carri
         carried = carry(crossing, change, pin, always_merge=False)
         if carried.action == "stop":
             carried.notes += _causes(crossing, carried, findings)
-        settled = {p: file for p, file in carried.files.items() if p not in carried.unsettled}
-        crossing.accept(change, settled)
+        crossing.accept(change, carried.effect.files if carried.effect else {})
         findings.append(carried)
     return findings
 
 
 def carry(crossing: Crossing, change: Change, pin: str | None, *, always_merge: bool) -> Carried:
     if isinstance(change, Override):
-        return carry_override(crossing, change, pin)
-    assert isinstance(change, Diff)
-    return carry_diff(crossing, change, always_merge=always_merge)
+        carried = carry_override(crossing, change, pin)
+    else:
+        assert isinstance(change, Diff)
+        carried = carry_diff(crossing, change, always_merge=always_merge)
+    # An extending override that awaits review has no conflict markers.
+    unsettled = set(carried.unsettled)
+    settled = {
+        path: file
+        for path, file in carried.files.items()
+        if path not in unsettled
+        or (file and isinstance(change, Override) and extends(change, file))
+    }
+    carried.effect = Effect(change, crossing.tree, settled)
+    return carried
 
 
 def _causes(crossing: Crossing, carried: Carried, earlier: list[Carried]) -> list[str]:

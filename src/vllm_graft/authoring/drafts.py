@@ -11,8 +11,8 @@ from vllm_graft.errors import Problem, UsageError
 from vllm_graft.kit import Diff, Kit, is_kit, read_kit
 from vllm_graft.kit.header import diff_header
 from vllm_graft.kit.reader import PATCHES_DIR
-from vllm_graft.kit.series import SERIES_FILE, is_diff_name
-from vllm_graft.kit.text import decode, encode
+from vllm_graft.kit.series import SERIES_FILE, is_diff_name, listed_name
+from vllm_graft.kit.text import decode, encode, without_comment
 
 _NAME = re.compile(r"\w[\w.+@=,-]{0,199}")
 
@@ -61,22 +61,30 @@ def with_diff(kit: Kit, diff: Diff) -> tuple[Kit, Writes]:
         diffs = [replace(diff, reverse=d.reverse) if d.name == diff.name else d for d in kit.diffs]
     else:
         diffs = sorted([*kit.diffs, diff], key=lambda other: other.release is not None)
-        writes |= _listed_last(kit, diff)
+        writes |= series_with(kit, prefix_of(diff), [diff.name.removeprefix(prefix_of(diff))])
     return replace(kit, diffs=tuple(diffs)), writes
 
 
 def series_with(kit: Kit, prefix: str, names: list[str]) -> Writes:
-    """The folder's `series`, new or not, with these names at its end."""
+    """The folder's `series`, with these entries at its end. None if names give that order."""
     series = prefix + SERIES_FILE
-    text = decode((kit.root / series).read_bytes()) if (kit.root / series).exists() else ""
+    if (kit.root / series).exists():
+        text = decode((kit.root / series).read_bytes())
+    else:
+        present = [d.name.removeprefix(prefix) for d in kit.diffs if prefix_of(d) == prefix]
+        text, names = "", [*present, *names]
+        if names == sorted(names) and all(is_diff_name(n) and "/" not in n for n in names):
+            return {}
     end = "\r\n" if "\r\n" in text else "\n"
     separator = end if text and not text.endswith("\n") else ""
     return {series: encode(text + separator + "".join(name + end for name in names))}
 
 
-def _listed_last(kit: Kit, diff: Diff) -> Writes:
-    prefix = prefix_of(diff)
-    names = [d.name.removeprefix(prefix) for d in (*kit.diffs, diff) if prefix_of(d) == prefix]
-    if (kit.root / prefix / SERIES_FILE).exists():
-        return series_with(kit, prefix, names[-1:])
-    return {} if names == sorted(names) else series_with(kit, prefix, names)
+def series_without(kit: Kit, prefix: str, names: list[str]) -> Writes:
+    """The folder's `series`, if it has one, without these diffs."""
+    series = prefix + SERIES_FILE
+    if not (names and (kit.root / series).exists()):
+        return {}
+    lines, gone = decode((kit.root / series).read_bytes()).splitlines(keepends=True), set(names)
+    text = "".join(line for line in lines if listed_name(without_comment(line)) not in gone)
+    return {series: encode(text) if text.strip() else None}

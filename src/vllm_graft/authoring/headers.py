@@ -28,10 +28,15 @@ def with_fields(content: bytes, fields: Mapping[str, str | None]) -> bytes:
         text = text.replace("\r", "\n")
     start = _first_file(text)
     opening, body = text[:start], text[start:]
-    for name in fields:
-        opening = _field(name).sub("", opening)
     end = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
-    added = "".join(f"{name}: {_one_line(v)}{end}" for name, v in fields.items() if v is not None)
+    added = ""
+    for name, value in fields.items():
+        line = "" if value is None else f"{name}: {_one_line(value)}{end}"
+        if found := _field(name).search(opening):
+            line = (found[1] or "") + line if line else ""
+            opening = opening[: found.start()] + line + _field(name).sub("", opening[found.end() :])
+        else:
+            added += line
     if added and (not opening or opening[0] in " \t"):
         added += end
     envelope = _MAIL_START.match(opening)
@@ -41,10 +46,21 @@ def with_fields(content: bytes, fields: Mapping[str, str | None]) -> bytes:
 
 def without_comment_field(module: bytes, name: str) -> bytes:
     """An override without a field of its leading comments."""
+    return with_comment_field(module, name, None)
+
+
+def with_comment_field(module: bytes, name: str, value: str | None) -> bytes:
+    """An override with a field of its leading comments set or, for None, removed."""
     text = decode(module)
     code = _FIRST_CODE.search(text)
     start = code.start() if code else len(text)
-    return encode(_field(name).sub("", text[:start]) + text[start:])
+    opening, body = text[:start], text[start:]
+    end = "\r\n" if "\r\n" in text else "\n"
+    opening += end if opening and not opening.endswith("\n") else ""
+    # After the other comments, of which a shebang or an encoding must stay first.
+    place = found.start() if (found := _field(name).search(opening)) else len(opening)
+    line = "" if value is None else f"# {name}: {value}{end}"
+    return encode(opening[:place] + line + _field(name).sub("", opening[place:]) + body)
 
 
 def has_field(content: bytes, name: str) -> bool:

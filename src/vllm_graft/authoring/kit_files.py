@@ -55,6 +55,10 @@ def commit(root: Path, writes: Mapping[str, bytes | None], verify: Callable[[Kit
             _recover(root, keep_finished=False)
         raise
     (root / KIT_JOURNAL).unlink()
+    for name in (name for name, content in writes.items() if content is None):
+        with suppress(OSError):
+            for folder in Path(name).parents[:-2]:
+                (root / folder).rmdir()
 
 
 def commit_draft(draft: Kit, writes: Mapping[str, bytes | None]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_graft.authoring import kit_files, rebase_state
@@ -13,13 +13,21 @@ from vllm_graft.authoring.merge import marker_line
 from vllm_graft.authoring.rebase_state import FOLDER, STATE_FILE, RebaseState
 from vllm_graft.authoring.rebased_kit import Crossed, rebased_kit, require_fit
 from vllm_graft.authoring.render import Files
+from vllm_graft.authoring.review import changed_between
 from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
+from vllm_graft.authoring.watch import Watch
 from vllm_graft.errors import GraftError, Problem, refusal
+from vllm_graft.install.operations import Warn
 from vllm_graft.install.targets import require_patchable
 from vllm_graft.kit import Change, Kit, Override
 from vllm_graft.kit.lock import read_pins
 from vllm_graft.runtime.layout import KEPT_SUFFIX, kept_path
+from vllm_graft.symbols import seam
+from vllm_graft.symbols.changed import Changed
+from vllm_graft.symbols.gaps import Gap
+from vllm_graft.symbols.index import Index
+from vllm_graft.symbols.syntax import collector_paused
 
 _CONTINUE = "then run `graft rebase --continue`"
 _OUTCOMES = {"keep": "kept", "merge": "merged", "drop": "dropped"}
@@ -29,7 +37,8 @@ _OUTCOMES = {"keep": "kept", "merge": "merged", "drop": "dropped"}
 class Progress:
     """The changes that have crossed, and either the one that stopped or the files written.
 
-    `earlier` counts those that an earlier run has reported.
+    `earlier` counts those that an earlier run has reported. At the end, `changed` are the declared
+    symbols to read, and `missing` those that a change lacks after all.
     """
 
     crossed: list[Crossed]
@@ -37,9 +46,14 @@ class Progress:
     total: int
     stop: Carried | None
     written: list[str]
+    changed: list[Changed] = field(default_factory=list)
+    missing: list[Problem] = field(default_factory=list)
 
 
-def rebase(kit: Kit, old: Release, new: Release, state: RebaseState, *, skip: bool) -> Progress:
+@collector_paused()
+def rebase(
+    kit: Kit, old: Release, new: Release, state: RebaseState, *, skip: bool, warn: Warn = print
+) -> Progress:
     """Go on to the next stop or to the end. The caller is `editing` the kit."""
     changes, pins = kit.changes_for(old.name), read_pins(kit.root)
     _require_unchanged(changes, state)
@@ -49,25 +63,37 @@ def rebase(kit: Kit, old: Release, new: Release, state: RebaseState, *, skip: bo
         hint = f"make the kit fit vLLM {old.name}, or pass --from with the release that it fits"
         raise GraftError(*(replace(problem, hint=hint) for problem in history.problems))
 
+    if gaps := seam.runtime_gaps(Index(new.tree), new.name):
+        raise GraftError(*seam.problems_of(gaps, seam.RUNTIME))
+
     crossing = Crossing(new, lambda: history)
     crossed: list[Crossed] = []
+    watch = Watch(crossing, changes, pins, old.name)
     earlier = max(len(state.seen) - 1, 0)
-    for change in changes:
+    for position, change in enumerate(changes):
         pin = pins.get((old.name, change.target)) if isinstance(change, Override) else None
         carried = carry(crossing, change, pin, always_merge=True)
         if change.name == state.stop:
-            resolution = None if skip else _resolution(kit.root, crossing, carried)
-            state.resolutions[change.name] = resolution
+            state.resolutions[change.name] = None if skip else _settled(kit, state, watch, carried)
+        # Stopping again at an earlier change would overwrite the edits for the present stop.
+        elif change.name not in state.resolutions and position >= earlier and carried.effect:
+            carried.set_gaps(watch.gaps(carried.effect))
         if change.name in state.resolutions:
             files = state.resolutions[change.name]
             outcome = "skipped" if files is None else "resolved" if files else "dropped"
+            if files and carried.fits and files == carried.files:
+                outcome = "kept"
         elif carried.action == "stop":
             state.seen = _fingerprints(changes[: len(crossed) + 1])
             _stop(kit.root, state, crossing, carried)
             return Progress(crossed, earlier, len(changes), carried, [])
         else:
             files, outcome = carried.files, _OUTCOMES[carried.action]
-        crossed.append(Crossed(carried, outcome, crossing.tree, files or {}))
+        old_paths, depends = history.steps[change.name].changed, state.depends.get(change.name)
+        crossed.append(
+            Crossed(carried, outcome, crossing.tree, files or {}, frozenset(old_paths), depends)
+        )
+        watch.accept(seam.Effect(change, crossing.tree, files or {}, depends))
         crossing.accept(change, files or {})
 
     writes = rebased_kit(kit, pins, crossed, old.name, new)
@@ -75,7 +101,29 @@ def rebase(kit: Kit, old: Release, new: Release, state: RebaseState, *, skip: bo
         kit.root, writes | {STATE_FILE: None}, lambda after: require_fit(kit, after, old.name, new)
     )
     rebase_state.clear(kit.root)
-    return Progress(crossed, earlier, len(changes), None, list(writes))
+    changed = changed_between(watch.effects, old, new, warn)
+    missing = seam.all_missing(watch.effects, new.tree, new.name, warn)
+    return Progress(crossed, earlier, len(changes), None, list(writes), changed, missing)
+
+
+def _settled(kit: Kit, state: RebaseState, watch: Watch, carried: Carried) -> Files:
+    """The user's resolution, if it has every symbol that it needs."""
+    change = carried.change
+    files = _resolution(kit.root, watch.crossing, carried)
+    depends = rebase_state.read_depends(kit.root)
+    if depends is not None and tuple(depends) != change.header.depends:
+        state.depends[change.name] = " ".join(depends)
+    effect = seam.Effect(change, watch.crossing.tree, files, state.depends.get(change.name))
+    if gaps := watch.gaps(effect):
+        raise GraftError(*(Problem(str(gap), _way_on(gap), change.name) for gap in gaps))
+    return files
+
+
+def _way_on(gap: Gap) -> str:
+    if gap.file.startswith("vllm_graft/"):
+        return f"{seam.way_out(gap)}, {_CONTINUE}"
+    what = f"{FOLDER}/{gap.file}" if gap.file else f"its Depends field in {FOLDER}/"
+    return f"edit {what}, {_CONTINUE}"
 
 
 def _stop(root: Path, state: RebaseState, crossing: Crossing, carried: Carried) -> None:
@@ -87,6 +135,8 @@ def _stop(root: Path, state: RebaseState, crossing: Crossing, carried: Carried) 
         extended = [p for p, file in files.items() if file and extends(carried.change, file)]
         files |= {kept_path(path): crossing.tree.read(path) for path in extended}
     rebase_state.lay_out(root, crossing.tree, files, carried.upstream_diff)
+    is_diff = not isinstance(carried.change, Override)
+    rebase_state.lay_out_depends(root, carried.change.header.depends if is_diff else ())
     state.stop = carried.change.name
     state.save(root)
 

@@ -14,11 +14,12 @@ from vllm_graft.authoring.working_files import is_litter
 from vllm_graft.errors import refusal
 from vllm_graft.install.durable import replace_file
 from vllm_graft.install.tree import Disk, File, Tree
-from vllm_graft.kit.text import encode
+from vllm_graft.kit.text import encode, entries
 
 FOLDER = ".graft-rebase"
 STATE_FILE = f"{FOLDER}/state.json"
 UPSTREAM_DIFF = f"{FOLDER}/upstream.diff"
+DEPENDS = f"{FOLDER}/depends"
 
 _FORMAT = 1
 
@@ -29,7 +30,8 @@ class RebaseState:
 
     Each run replays the kit from its first change. `seen` holds the name and hash of each change
     up to the last stop, and `resolutions` what the user made of each earlier stop: None to skip.
-    `stop` names the change whose files are laid out for editing.
+    `stop` names the change whose files are laid out for editing. `depends` holds the Depends field
+    of each diff for which the user changed it.
     """
 
     old: list[str]
@@ -37,6 +39,7 @@ class RebaseState:
     seen: list[list[str]] = field(default_factory=list)
     resolutions: dict[str, Files | None] = field(default_factory=dict)
     stop: str | None = None
+    depends: dict[str, str] = field(default_factory=dict)
 
     def save(self, root: Path) -> None:
         resolutions = {
@@ -87,6 +90,21 @@ def lay_out(root: Path, tree: Tree, files: Files, upstream_diff: str) -> None:
     (root / UPSTREAM_DIFF).unlink(missing_ok=True)
     if upstream_diff:
         (root / UPSTREAM_DIFF).write_bytes(encode(upstream_diff))
+
+
+def lay_out_depends(root: Path, names: Collection[str]) -> None:
+    """A diff's header is in none of the files, so its Depends field gets one of its own."""
+    (root / DEPENDS).unlink(missing_ok=True)
+    if names:
+        lines = ["# The symbols that the diff depends on in the new release, one a line.", *names]
+        (root / DEPENDS).write_bytes(encode("\n".join(lines) + "\n"))
+
+
+def read_depends(root: Path) -> list[str] | None:
+    if not (root / DEPENDS).exists():
+        return None
+    lines = entries((root / DEPENDS).read_bytes())
+    return [name for _, line in lines for name in line.replace(",", " ").split()]
 
 
 def read_back(root: Path, tree: Tree, laid_over: Collection[str]) -> Files:

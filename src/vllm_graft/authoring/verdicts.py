@@ -8,6 +8,8 @@ from enum import Enum
 from vllm_graft.authoring.render import Files
 from vllm_graft.install.diffs import Moved, Present
 from vllm_graft.kit import Change
+from vllm_graft.symbols.gaps import Gap
+from vllm_graft.symbols.seam import Effect
 
 
 class Verdict(str, Enum):
@@ -18,6 +20,7 @@ class Verdict(str, Enum):
     CONFLICTS = "conflicts"
     RENAMED = "target renamed"
     BASE_CHANGED = "base changed"
+    MISSING = "missing symbol"
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Carried:
 
     `files` is its effect on the new release, and `unsettled` are those of them that someone must
     resolve or review. `upstream_diff` is what the release did to an override's stock file.
+    `gaps` are the symbols that its `effect` needs and the release lacks.
     """
 
     change: Change
@@ -36,17 +40,33 @@ class Carried:
     unsettled: list[str] = field(default_factory=list)
     renames: dict[str, str] = field(default_factory=dict)
     upstream_diff: str = ""
+    effect: Effect | None = None
+    gaps: list[Gap] = field(default_factory=list)
+
+    def set_gaps(self, gaps: list[Gap]) -> None:
+        self.gaps = gaps
+        if gaps and self.verdict is not Verdict.UPSTREAM:
+            self.verdict = Verdict.MISSING
+
+    @property
+    def all_notes(self) -> list[str]:
+        return [*map(str, self.gaps), *self.notes]
+
+    @property
+    def to_edit(self) -> list[str]:
+        wanting = (gap.file for gap in self.gaps if gap.file in self.files)
+        return list(dict.fromkeys((*self.unsettled, *wanting)))
 
     @property
     def main_notes(self) -> list[str]:
         """All but those on single hunks that moved or are there already."""
-        return [note for note in self.notes if not isinstance(note, Moved | Present)]
+        return [note for note in self.all_notes if not isinstance(note, Moved | Present)]
 
     @property
     def action(self) -> str:
         """What `graft rebase` does: `keep`, `merge`, `drop`, or `stop` for the user."""
         if self.verdict is Verdict.UPSTREAM:
             return "drop"
-        if self.unsettled or not (self.files or self.fits):
+        if self.unsettled or self.gaps or not (self.files or self.fits):
             return "stop"
         return "keep" if self.fits else "merge"

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import shlex
 from argparse import Namespace
-from collections import Counter
+from dataclasses import asdict
 
-from vllm_graft.authoring import check as checking
-from vllm_graft.authoring.markdown import render_report
+from vllm_graft.authoring.markdown import render_review
+from vllm_graft.authoring.review import Review, review
 from vllm_graft.authoring.stock import LATEST, open_release
 from vllm_graft.authoring.verdicts import Carried, Verdict
 from vllm_graft.cli.common import chosen_kit
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
 from vllm_graft.cli.releases import old_release
 from vllm_graft.errors import Problem, UsageError
+from vllm_graft.symbols.changed import Changed
+from vllm_graft.symbols.seam import RUNTIME, way_out
 
 _WIDTH = max(len(verdict.value) for verdict in Verdict) + 2
 _SHORT_DIFF_LINES = 20
@@ -29,41 +31,76 @@ def check(args: Namespace, output: Output) -> int:
     kit = chosen_kit(args)
     new = open_release(args.release, output.status, output.warn)
     old = old_release(args, output, kit, new.name, may_be_new=True)
-    findings = checking.check(kit, old, new, output.warn)
-
-    counts = Counter(finding.verdict.value for finding in findings)
-    totals = ", ".join(f"{number} {verdict}" for verdict, number in counts.items()) or "No changes"
-    if stops := sum(finding.action == "stop" for finding in findings):
-        totals += f" ({stops} for you to settle)"
+    found = review(kit, old, new, output.warn)
     if args.markdown:
-        output.line(render_report(findings, old.name if old else None, new.name, totals))
+        output.line(render_review(found))
     else:
         output.line(f"Kit in {kit.root}", DIM)
-        output.line(f"vLLM {old.name} -> {new.name}" if old else f"vLLM {new.name}", DIM)
-        for finding in findings:
-            _print_finding(output, finding, verbose=args.verbose)
-        output.line(totals, BOLD)
-    ok = all(finding.fits for finding in findings)
-    fields = {"kit": str(kit.root), "from": old and old.name, "release": new.name}
-    output.data({"ok": ok, **fields, "changes": [_fields(finding) for finding in findings]})
-    if old and not args.json:
-        words = [new.name if args.release == LATEST else args.release]
+        _print_review(output, found, verbose=args.verbose)
+    output.data(
+        {
+            "ok": found.ok,
+            "kit": str(kit.root),
+            "from": found.old,
+            "release": new.name,
+            "changes": [_fields(finding) for finding in found.findings],
+            "runtime": {"missing": [asdict(gap) for gap in found.runtime]},
+            "changed_symbols": [asdict(changed) for changed in found.changed],
+            "refusals": [asdict(problem) for problem in found.refusals],
+        }
+    )
+    for hint in () if args.json else _hints(args, found):
+        output.hint(hint)
+    return 0 if found.ok else 1
+
+
+def print_changed(output: Output, changed: Changed, *, verbose: bool, width: int = 10) -> None:
+    lines = _hunk_lines(changed.diff)
+    if not verbose and len(lines) > _SHORT_DIFF_LINES:
+        rest = f"{len(lines) - _SHORT_DIFF_LINES} more lines, which `graft check --verbose` prints"
+        lines[_SHORT_DIFF_LINES:] = [rest]
+    notes = [f"used by {', '.join(changed.used_by)}", *lines]
+    output.row("changed", YELLOW, changed.symbol, notes, width)
+
+
+def _hints(args: Namespace, found: Review) -> list[str]:
+    gaps = [*found.runtime, *(gap for finding in found.findings for gap in finding.gaps)]
+    # A rebase stops at a change that lacks a symbol, but cannot mend our own package.
+    hints = [way_out(gap) for gap in gaps if gap.file.startswith("vllm_graft/") or not found.old]
+    if found.old:
+        words = [found.new if args.release == LATEST else args.release]
         words += ["--from", args.old] if args.old else []
-        output.hint(f"run `graft rebase {shlex.join(words)}` to carry the kit over")
-    elif not (ok or args.json):
-        output.hint("correct those changes, or pass --from with the release that they fit")
-    return 0 if ok else 1
+        hints.append(f"run `graft rebase {shlex.join(words)}` to carry the kit over")
+    elif not all(finding.fits for finding in found.findings):
+        hints.append("correct those changes, or pass --from with the release that they fit")
+    else:
+        hints += (problem.hint for problem in found.refusals)
+    return list(dict.fromkeys(hints))
 
 
-def _print_finding(output: Output, finding: Carried, *, verbose: bool) -> None:
-    notes = list(finding.notes if verbose else finding.main_notes)
-    diff = finding.upstream_diff.partition("\n@@")
-    lines = "".join(diff[1:]).strip("\n").split("\n") if diff[1] else []
-    if verbose or len(lines) <= _SHORT_DIFF_LINES:
-        notes += [f"| {line}" for line in lines]
-    if finding.action in _ACTIONS:
-        notes.append(_ACTIONS[finding.action])
-    output.row(finding.verdict.value, _STYLES[finding.action], finding.change.name, notes, _WIDTH)
+def _print_review(output: Output, found: Review, *, verbose: bool) -> None:
+    output.line(f"vLLM {found.old} -> {found.new}" if found.old else f"vLLM {found.new}", DIM)
+    for changed in found.changed:
+        print_changed(output, changed, verbose=verbose, width=_WIDTH)
+    for finding in found.findings:
+        notes = finding.all_notes if verbose else finding.main_notes
+        lines = _hunk_lines(finding.upstream_diff)
+        notes += lines if verbose or len(lines) <= _SHORT_DIFF_LINES else []
+        notes += [_ACTIONS[finding.action]] if finding.action in _ACTIONS else []
+        output.row(
+            finding.verdict.value, _STYLES[finding.action], finding.change.name, notes, _WIDTH
+        )
+    if found.runtime:
+        output.row(Verdict.MISSING.value, RED, RUNTIME, list(map(str, found.runtime)), _WIDTH)
+    if found.refusals:
+        notes = list(map(str, found.refusals))
+        output.row("refused", RED, "`graft apply` would refuse this release", notes, _WIDTH)
+    output.line(found.totals, BOLD)
+
+
+def _hunk_lines(diff: str) -> list[str]:
+    _, first, rest = diff.partition("\n@@")
+    return [f"| {line}" for line in (first + rest).strip("\n").split("\n")] if first else []
 
 
 def _fields(finding: Carried) -> dict[str, object]:
@@ -73,7 +110,8 @@ def _fields(finding: Carried) -> dict[str, object]:
         "verdict": finding.verdict.value,
         "fits": finding.fits,
         "rebase": finding.action,
-        "notes": finding.notes,
+        "notes": finding.all_notes,
+        "missing": [asdict(gap) for gap in finding.gaps],
         "renames": finding.renames,
         "upstream_diff": finding.upstream_diff or None,
     }

@@ -105,6 +105,9 @@ def pin(args: Namespace, output: Output) -> int:
     kit, install = read_kit((args.kit or Path.cwd()).resolve()), chosen_install(args, output)
     heading(output, install, kit)
     was_kit = is_kit(kit.root)
+    from vllm_graft.symbols.seam import require_symbols
+
+    require_symbols(install, kit, output.warn)
     pins = engine.pin(install, kit, output.warn)
     for pinned in pins:
         output.row(pinned.state, DIM if pinned.state == "unchanged" else GREEN, pinned.path)

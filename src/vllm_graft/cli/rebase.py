@@ -6,13 +6,15 @@ import os
 from argparse import Namespace
 from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 
 from vllm_graft.authoring import rebase as rebasing
 from vllm_graft.authoring import rebase_state
-from vllm_graft.authoring.rebase_state import FOLDER, UPSTREAM_DIFF, RebaseState
+from vllm_graft.authoring.rebase_state import DEPENDS, FOLDER, UPSTREAM_DIFF, RebaseState
 from vllm_graft.authoring.rebased_kit import Crossed
 from vllm_graft.authoring.stock import Release, open_release
 from vllm_graft.authoring.verdicts import Carried, Verdict
+from vllm_graft.cli.check import print_changed
 from vllm_graft.cli.common import count
 from vllm_graft.cli.kit_editing import locked_kit_folder
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
@@ -20,6 +22,7 @@ from vllm_graft.cli.releases import old_release
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.install.overrides import extends_stock
 from vllm_graft.kit import Kit, Override, read_kit
+from vllm_graft.symbols.seam import way_out
 
 _WAYS_ON = "`graft rebase --continue`, `graft rebase --skip` or `graft rebase --abort`"
 
@@ -29,8 +32,13 @@ def rebase(args: Namespace, output: Output) -> int:
         message = "rebase takes a release, or one of --continue, --skip and --abort"
         raise UsageError(Problem(message, "run `graft rebase --help`"))
     with locked_kit_folder(args, output, may_create=False) as root:
-        if args.step and not (root / rebase_state.STATE_FILE).exists():
-            raise refusal("no rebase is in progress", "start one with `graft rebase RELEASE`")
+        # A run that was killed may leave the folder without its state.
+        mark = FOLDER if args.step == "abort" else rebase_state.STATE_FILE
+        if args.step and not (root / mark).exists():
+            hint = "start one with `graft rebase RELEASE`"
+            if (root / FOLDER).exists():
+                hint = f"run `graft rebase --abort` to clear what one has left in {FOLDER}/"
+            raise refusal("no rebase is in progress", hint)
         if args.step == "abort":
             rebase_state.clear(root)
             output.line("Aborted. The kit is as it was", BOLD)
@@ -40,18 +48,21 @@ def rebase(args: Namespace, output: Output) -> int:
         state, old, new = _begun(args, output, kit)
         output.line(f"Kit in {root}", DIM)
         output.line(f"vLLM {old.name} -> {new.name}", DIM)
-        progress = rebasing.rebase(kit, old, new, state, skip=args.step == "skip")
+        progress = rebasing.rebase(kit, old, new, state, skip=args.step == "skip", warn=output.warn)
 
     for item in progress.crossed[progress.earlier :]:
         style = GREEN if item.files else YELLOW
         output.row(item.outcome, style, item.carried.change.name, _notes(item))
+    for changed in progress.changed:
+        print_changed(output, changed, verbose=False)
+    ok = not (progress.stop or progress.missing)
     if progress.stop:
         _print_stop(output, kit, progress, progress.stop, show_hint=not args.json)
     else:
         _print_end(output, kit, progress, new.name, show_hint=not args.json)
     output.data(
         {
-            "ok": progress.stop is None,
+            "ok": ok,
             "kit": str(kit.root),
             "from": old.name,
             "release": new.name,
@@ -61,9 +72,11 @@ def rebase(args: Namespace, output: Output) -> int:
             ],
             "stop": progress.stop and _fields(progress.stop) | {"files": _to_edit(progress.stop)},
             "written": progress.written,
+            "changed_symbols": [asdict(changed) for changed in progress.changed],
+            "missing": [asdict(problem) for problem in progress.missing],
         }
     )
-    return 1 if progress.stop else 0
+    return 0 if ok else 1
 
 
 def _begun(args: Namespace, output: Output, kit: Kit) -> tuple[RebaseState, Release, Release]:
@@ -107,7 +120,8 @@ def _print_stop(
     output: Output, kit: Kit, progress: rebasing.Progress, stop: Carried, *, show_hint: bool
 ) -> None:
     is_review = isinstance(stop.change, Override) and extends_stock(stop.change)
-    output.row("review" if is_review else "conflict", RED, stop.change.name, stop.main_notes)
+    label = "missing" if stop.gaps else "review" if is_review else "conflict"
+    output.row(label, RED, stop.change.name, stop.main_notes)
     output.line(f"Stopped at change {len(progress.crossed) + 1} of {progress.total}", BOLD)
     to_read = [UPSTREAM_DIFF] if stop.upstream_diff else []
     for label, paths in (("read", to_read), ("edit", _to_edit(stop))):
@@ -118,6 +132,8 @@ def _print_stop(
         task = (
             "check that the override still suits the release" if is_review else "resolve each file"
         )
+        for hint in {way_out(gap) for gap in stop.gaps if gap.file.startswith("vllm_graft/")}:
+            output.hint(hint)
         output.hint(f"{task}, then run `graft rebase --continue`")
         output.hint(
             "or drop this change with `graft rebase --skip`, or give up with `graft rebase --abort`"
@@ -131,8 +147,14 @@ def _print_end(
     totals = "".join(f", {number} {outcome}" for outcome, number in outcomes.items())
     output.line(f"Rebased {count(progress.total, 'change')} onto vLLM {new}{totals}", BOLD)
     if not kit.releases and read_kit(kit.root).releases:
-        output.warn("the kit now has release folders, and refuses a release that has none")
-    if show_hint:
+        output.warn(
+            "the kit now has release folders, and refuses a release that it was not fitted to"
+        )
+    for problem in progress.missing:
+        output.row("missing", RED, str(problem))
+    if show_hint and progress.missing:
+        output.hint(progress.missing[0].hint)
+    elif show_hint:
         has_proofs = any(
             item.files and item.carried.change.header.proofs for item in progress.crossed
         )
@@ -140,8 +162,16 @@ def _print_end(
 
 
 def _fields(carried: Carried) -> dict[str, object]:
-    return {"name": carried.change.name, "verdict": carried.verdict.value, "notes": carried.notes}
+    return {
+        "name": carried.change.name,
+        "verdict": carried.verdict.value,
+        "notes": carried.all_notes,
+    }
 
 
 def _to_edit(stop: Carried) -> list[str]:
-    return [f"{FOLDER}/{path}" for path in stop.unsettled]
+    paths = [f"{FOLDER}/{path}" for path in stop.to_edit]
+    if any(not gap.file for gap in stop.gaps):
+        is_override = isinstance(stop.change, Override)
+        paths += [f"{FOLDER}/{path}" for path in stop.files] if is_override else [DEPENDS]
+    return list(dict.fromkeys(paths))

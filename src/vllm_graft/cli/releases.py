@@ -13,7 +13,7 @@ from vllm_graft.install import Install
 from vllm_graft.kit import Kit
 from vllm_graft.kit.lock import read_pins
 from vllm_graft.kit.ranges import named_releases
-from vllm_graft.kit.releases import release_order
+from vllm_graft.kit.releases import precedence
 
 
 def old_release(
@@ -23,14 +23,14 @@ def old_release(
     if args.old:
         old = open_release(args.old, output.status, output.warn)
         if kit.releases and old.name not in kit.releases:
-            listed = ", ".join(sorted(kit.releases, key=release_order))
+            listed = ", ".join(sorted(kit.releases, key=precedence))
             raise UsageError(
                 Problem(
                     f"this kit has nothing for vLLM {old.name}", f"pass --from with one of {listed}"
                 )
             )
         return old
-    known = kit.releases or {release for release, _ in read_pins(kit.root)}
+    known = kit.releases or {*kit.fitted, *(release for release, _ in read_pins(kit.root))}
     if may_be_new and new in known:
         return None
     install = _install(args, output)
@@ -58,7 +58,7 @@ def _install(args: Namespace, output: Output) -> Install | None:
 
 def _nearest(releases: Collection[str], new: str) -> str | None:
     """The newest release before `new`, or else the oldest after it."""
-    earlier = [release for release in releases if release_order(release) < release_order(new)]
+    earlier = [release for release in releases if precedence(release) < precedence(new)]
     if earlier:
-        return max(earlier, key=release_order)
-    return min(releases, key=release_order, default=None)
+        return max(earlier, key=precedence)
+    return min(releases, key=precedence, default=None)

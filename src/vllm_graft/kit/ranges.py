@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from vllm_graft.errors import GraftError, refusal
 from vllm_graft.kit.releases import is_release, numbers_of, precedence, release_of
@@ -39,6 +39,20 @@ def named_releases(ranges: Iterable[str]) -> set[str]:
     """The releases that the ranges both spell out and cover."""
     terms = (_split(term) for one in ranges for term in one.split())
     return {release for sign, release in terms if sign in ("", ">=", "<=")}
+
+
+def widened(ranges: Iterable[str], release: str) -> str:
+    """A field that covers `release` too. Sorted, two bounds that stood apart still do."""
+    return ", ".join(sorted((*ranges, release), key=lambda one: precedence(one.lstrip("<>="))))
+
+
+def narrowed(ranges: Sequence[str], release: str, users: Sequence[str]) -> str:
+    """A field that covers `users`, and no longer `release`."""
+    if len(ranges) == 1 and ranges[0].startswith(">"):
+        capped = f"{ranges[0].split()[0]} <{release}"
+        if all(covers([capped], user) for user in users):
+            return capped
+    return ", ".join(users)
 
 
 def _plain(word: str) -> str:

@@ -32,7 +32,7 @@ def read_series(content: bytes, files: Sequence[str], prefix: str) -> Series:
     listed: dict[str, bool] = {}
     faults: list[tuple[str, str]] = []
     for number, entry in entries(content):
-        name = _name(entry)
+        name = listed_name(entry)
         if name in listed:
             faults.append((f"line {number} lists {name} again", "remove that line"))
         elif name in present:
@@ -44,7 +44,7 @@ def read_series(content: bytes, files: Sequence[str], prefix: str) -> Series:
             fault = f"line {number} lists {name}, which is not in {folder}"
             faults.append((fault, "add the file or remove that line"))
     comments = (line.strip().lstrip("#") for line in decode(content).splitlines())
-    commented_out = {_name(without_comment(comment)) for comment in comments}
+    commented_out = {listed_name(without_comment(comment)) for comment in comments}
     unlisted = [name for name in files if name not in listed]
     faults = faults or [
         (f"{name} is in {folder} but is not listed", "list it or move it out of the folder")
@@ -60,5 +60,5 @@ def read_series(content: bytes, files: Sequence[str], prefix: str) -> Series:
     return Series(list(listed), reverse, tuple(n for n in unlisted if n in commented_out))
 
 
-def _name(entry: str) -> str:
+def listed_name(entry: str) -> str:
     return _OPTION.sub("", entry).strip().replace("\\", "/").removeprefix("./")

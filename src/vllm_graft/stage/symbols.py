@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from vllm_graft.authoring.seam import missing_symbols
 from vllm_graft.authoring.stock import open_release
 from vllm_graft.cli.output import Output
 from vllm_graft.errors import GraftError
 from vllm_graft.kit import default_kit, read_kit
+from vllm_graft.symbols.seam import missing_symbols
 
 
 def main() -> None:

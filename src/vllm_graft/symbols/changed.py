@@ -10,20 +10,19 @@ from dataclasses import dataclass
 from vllm_graft.runtime.seam import Symbol
 from vllm_graft.symbols.index import Index, Place
 
+Declared = tuple[Symbol, str]
+"""A symbol, and the adapter, module of the runtime or change that declares it."""
+
 
 @dataclass(frozen=True)
 class Changed:
-    """`used_by` are the adapters, modules of the runtime and changes that declare `symbol`."""
-
     symbol: str
     used_by: tuple[str, ...]
     diff: str
 
 
-def changed_symbols(
-    declared: Iterable[tuple[Symbol, str]], old: Index, new: Index
-) -> list[Changed]:
-    """Each symbol comes with its user. Of one that lists its members, only those are compared."""
+def changed_symbols(declared: Iterable[Declared], old: Index, new: Index) -> list[Changed]:
+    """Of a symbol that lists its members, only those are compared."""
     users: dict[str, dict[str, None]] = {}
     for symbol, user in declared:
         for part in symbol.members() or [symbol]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from vllm_graft.runtime.layout import module_name
 from vllm_graft.runtime.seam import Symbol
-from vllm_graft.symbols.extending import stock_needs
 from vllm_graft.symbols.index import Index, is_namespace
 from vllm_graft.symbols.needs import Need, needs_of
 from vllm_graft.symbols.ours import adapter_file, adapter_needs, modules_named
@@ -45,7 +44,6 @@ def change_needs(edits: Iterable[Edit], depends: Iterable[str]) -> list[Need]:
     for edit in edits:
         known = set() if edit.extends else set(needs_of(edit.before, edit.path))
         needs += (need for need in needs_of(edit.after, edit.path) if need not in known)
-        needs += stock_needs(edit.after, edit.path) if edit.extends else ()
         reached += modules_named(edit.after, edit.path)
     return needs + adapter_needs(reached)
 
@@ -57,7 +55,7 @@ def unmet(needs: Iterable[Need], index: Index, release: str) -> list[Gap]:
 
 def undefined(edit: Edit, index: Index) -> Iterator[Gap]:
     """The names that the edit newly leaves undefined, unless a later change defines them."""
-    reads = {} if edit.extends else unbound_reads(edit.after)
+    reads = unbound_reads(edit.after)
     home = module_name(edit.path)
     # A star import may supply a name, too.
     names = {name for _, name in reads if not (home and index.find(Symbol(f"{home}:{name}")))}

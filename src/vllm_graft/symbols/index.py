@@ -7,6 +7,7 @@ import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from vllm_graft.install.tree import Tree
 from vllm_graft.kit.reader import PACKAGE_DIR
@@ -58,6 +59,11 @@ class Index:
         self._extensions = extensions or {}
         self._members: dict[tuple[Place, str], list[Place]] = {}
         self._packages = {"vllm": True}
+
+    def before(self, path: str, extension: bytes) -> Index:
+        """As an extending override finds it, when it has added nothing yet."""
+        earlier = list(takewhile(extension.__ne__, self._extensions.get(path, ())))
+        return Index(self.tree, {**self._extensions, path: earlier})
 
     def find(self, symbol: Symbol) -> list[Place]:
         """Its definitions under the first of its names that the tree has. Empty if it is gone."""

@@ -1,0 +1,83 @@
+"""All that `graft check` has to say of a kit on a release."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from vllm_graft.authoring.check import check
+from vllm_graft.authoring.stock import Release
+from vllm_graft.authoring.verdicts import Carried
+from vllm_graft.errors import GraftError, Problem
+from vllm_graft.install.operations import Warn
+from vllm_graft.install.plan import plan_kit
+from vllm_graft.kit import Kit
+from vllm_graft.kit.lock import read_pins
+from vllm_graft.symbols import seam
+from vllm_graft.symbols.changed import Changed, changed_symbols
+from vllm_graft.symbols.gaps import Gap
+from vllm_graft.symbols.index import Index
+from vllm_graft.symbols.syntax import collector_paused
+
+
+@dataclass(frozen=True)
+class Review:
+    """`runtime` are the gaps of our runtime, and `refusals` what else would stop `apply` today."""
+
+    old: str | None
+    new: str
+    findings: list[Carried]
+    runtime: list[Gap]
+    changed: list[Changed]
+    refusals: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        is_sound = all(finding.fits and not finding.gaps for finding in self.findings)
+        return is_sound and not (self.runtime or self.refusals)
+
+    @property
+    def totals(self) -> str:
+        counts = Counter(finding.verdict.value for finding in self.findings)
+        totals = ", ".join(f"{n} {verdict}" for verdict, n in counts.items()) or "No changes"
+        stops = sum(finding.action == "stop" for finding in self.findings) + bool(self.runtime)
+        return totals + (f" ({stops} for you to settle)" if stops else "")
+
+
+@collector_paused()
+def review(kit: Kit, old: Release | None, new: Release, warn: Warn) -> Review:
+    findings = check(kit, old, new, warn)
+    effects = [finding.effect for finding in findings if finding.effect]
+    index = seam.index_of(new.tree, effects)
+    for finding in findings:
+        finding.set_gaps(finding.effect.gaps(index, new.name) if finding.effect else [])
+        if finding.action == "keep" and not finding.change.applies_to(new.name):
+            finding.notes.append(f"it is left out on vLLM {new.name} until the kit is rebased")
+    runtime = seam.runtime_gaps(index, new.name)
+    seam.warn_of_unparsed(index, warn)
+    changed = changed_between(effects, old, new, warn) if old else []
+    refusals = _refusals(kit, new, findings)
+    return Review(old.name if old else None, new.name, findings, runtime, changed, refusals)
+
+
+def changed_between(
+    effects: Iterable[seam.Effect], old: Release, new: Release, warn: Warn
+) -> list[Changed]:
+    declared = seam.declarations(effects)
+    try:
+        return changed_symbols(declared, Index(old.tree), Index(new.tree)) if declared else []
+    except GraftError as error:
+        warn(f"vLLM {old.name} cannot be read, so changed symbols are not shown: {error}")
+        return []
+
+
+def _refusals(kit: Kit, new: Release, findings: list[Carried]) -> list[Problem]:
+    """A change that does not fit has said so itself."""
+    try:
+        kit.changes_for(new.name)
+        if all(finding.fits for finding in findings):
+            plan_kit(kit, read_pins(kit.root), new.tree, new.name)
+    except GraftError as error:
+        return list(error.problems)
+    return []
