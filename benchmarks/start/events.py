@@ -1,8 +1,11 @@
 """Turns a worker's log of its start into figures."""
 
+import fcntl
 import json
 from pathlib import Path
 from typing import Any
+
+from vllm_graft.caches.recipe import Recipe
 
 VARIABLE = "GRAFT_START_EVENTS"
 
@@ -51,11 +54,18 @@ def work(events: list[dict[str, Any]], deep_gemm: Path) -> dict[str, list[float]
 
 def record(events: list[dict[str, Any]], recipe: Path) -> int:
     """Adds to the recipe the Triton kernels that the start asked for. Returns how many are new."""
-    content = json.loads(recipe.read_bytes())
-    known = {(name, variant) for name, listed in content["triton"].items() for variant in listed}
-    new = {(event["kernel"], event["variant"]) for event in events if event.get("variant")} - known
-    content["triton"] = {}
-    for name, variant in sorted(known | new):
-        content["triton"].setdefault(name, []).append(variant)
-    recipe.write_text(json.dumps(content, indent=1) + "\n")
-    return len(new)
+    with recipe.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # Starts with other flags may be recording too.
+        content = Recipe.read(recipe)
+        added = sum(
+            content.add(event["kernel"], event["parameters"], event["variant"])
+            for event in events
+            if event.get("variant")
+        )
+        content.write(recipe)
+    return added
+
+
+def unlisted(events: list[dict[str, Any]]) -> list[str]:
+    """The Triton kernels that the start asked for, and that a recipe cannot describe."""
+    return sorted({e["kernel"] for e in events if "kernel" in e and not e["variant"]})

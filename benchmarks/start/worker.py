@@ -13,6 +13,7 @@ from triton.runtime.autotuner import Autotuner
 
 from benchmarks.start.events import PHASES, VARIABLE
 from benchmarks.worker import RefillingWorker
+from vllm_graft.caches.triton_kernels import name_of, parameters_of
 from vllm_graft.caches.variants import describe
 
 
@@ -35,10 +36,16 @@ def _timed(owner: Any, method: str) -> None:
 
 
 def _on_compile(*, src: Any, metadata: Any, times: Any, cache_hit: bool, **_: Any) -> None:
-    kernel = f"{src.fn.fn.__module__}:{src.fn.fn.__qualname__}"
-    variant = describe(src, metadata) if kernel.startswith("vllm.") else None
-    event = "triton_hit" if cache_hit else "triton_compile"
-    _log(event, seconds=times.total / 1e6, kernel=kernel, variant=variant)
+    kernel = name_of(src.fn)
+    # A bake finds a kernel by importing its module, which does not define one inside a function.
+    can_be_baked = kernel.startswith("vllm.") and "<locals>" not in kernel
+    _log(
+        "triton_hit" if cache_hit else "triton_compile",
+        seconds=times.total / 1e6,
+        kernel=kernel,
+        parameters=parameters_of(src.fn),
+        variant=describe(src, metadata) if can_be_baked else None,
+    )
 
 
 class TimedWorker(RefillingWorker):

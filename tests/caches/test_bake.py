@@ -12,20 +12,24 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.conftest import RELEASE
 from tests.install.sites import fingerprint
-from tests.stage.checkout import ROOT, run
+from tests.kit.builders import write_files
+from tests.stage.checkout import DEFAULT_RELEASE, ROOT, run
 from vllm_graft.caches import absent_gpu, bake, variants
+from vllm_graft.caches.recipe import Recipe
 from vllm_graft.runtime.caches import MANIFEST, Gpu, Manifest
+from vllm_graft.stage.targets import find_target, images
 
-RECIPE = json.loads(bake.recipe_for("0.35.0").read_text())
+RECIPE = json.loads(bake.recipe_for(RELEASE or DEFAULT_RELEASE).read_text())
 TEMPERATURE = "vllm.v1.worker.gpu.sample.gumbel:_temperature_kernel"
-GONE = "vllm.v1.worker.gpu.sample.gumbel:_no_such_kernel"
+GONE = "vllm.engine.arg_utils:_no_such_kernel"  # The kit changes this module.
 H100 = "NVIDIA H100 80GB HBM3"
 
 
-def stage(folder, *options, target="h100"):
-    command = ["-m", "vllm_graft.stage.caches", f"--target={target}", "--release=0.35.0", *options]
-    return run(sys.executable, *command, GRAFT_CACHES=str(folder))
+def stage(folder, *options, target="h100", release=RELEASE, **variables):
+    command = ["-m", "vllm_graft.stage.caches", f"--target={target}", f"--release={release}"]
+    return run(sys.executable, *command, *options, GRAFT_CACHES=str(folder), **variables)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +41,10 @@ def baked(tmp_path_factory):
         "triton": {TEMPERATURE: RECIPE["triton"][TEMPERATURE], GONE: ["i32 ;"]},
     }
     (folder / "recipe.json").write_text(json.dumps(recipe))
-    result = stage(folder / "made", f"--recipe={folder}/recipe.json")
+    # As in the official image, where DeepEP needs more of a driver than the stand-in has.
+    extras = {f"{name}/__init__.py": "import os; os.abort()" for name in ("deep_ep", "nixl_ep")}
+    path = str(write_files(folder / "extras", extras))
+    result = stage(folder / "made", f"--recipe={folder}/recipe.json", PYTHONPATH=path)
     assert result.returncode == 0, result.stdout
     return SimpleNamespace(folder=(folder / "made").rename(folder / "moved"), log=result.stdout)
 
@@ -51,7 +58,7 @@ def starts(baked, tmp_path_factory):
     cases = {name: {"GRAFT_CACHES": str(baked.folder)} for name in ("fitting", "own folders")}
     for name, made in {
         "other kit": replace(ours, kit="sha256:0"),
-        "other release": replace(ours, release="0.34.0"),
+        "other release": replace(ours, release="0.1"),
         "other GPU": replace(ours, gpu=Gpu("9.0", "NVIDIA H200")),
     }.items():
         made.seal(shutil.copytree(cache, scratch / name / "caches/copy"))
@@ -89,7 +96,7 @@ def test_a_start_compiles_and_inspects_nothing_that_was_baked(starts):
     ("case", "reason"),
     [
         ("other kit", "the kit sha256:0"),
-        ("other release", "vLLM 0.34.0"),
+        ("other release", "vLLM 0.1"),
         ("other GPU", "NVIDIA H200"),
     ],
 )
@@ -110,6 +117,46 @@ def test_the_operators_folder_and_cache_manager_stay(starts):
 @pytest.mark.vllm
 def test_a_kernel_that_a_kit_has_removed_is_named(baked):
     assert f"NOT baked: {GONE} is gone" in baked.log
+
+
+@pytest.mark.vllm
+def test_entries_that_do_not_fit_fail_the_bake_and_the_shipped_ones_fit(tmp_path):
+    recipe, path = Recipe(**RECIPE), tmp_path / "recipe.json"
+    recipe.parameters = recipe.parameters | {TEMPERATURE: "a b c d e f"}
+    recipe.triton = recipe.triton | {"vllm.no_such_module:kernel": ["i32 ;"]}
+    recipe.write(path)
+    result = stage(tmp_path / "caches", f"--recipe={path}")
+    assert result.returncode == 1
+    assert re.findall(r"NOT baked: (\S+) (is gone|takes other)", result.stdout) == [
+        ("vllm.no_such_module:kernel", "is gone"),
+        (TEMPERATURE, "takes other"),
+    ]
+    assert not list(tmp_path.rglob(MANIFEST))
+
+
+def test_every_image_that_bakes_has_a_recipe_with_each_kernels_parameters():
+    for name, release in images():
+        if (target := find_target(name, release)).kernels and target.bakes:
+            recipe = Recipe.read(bake.recipe_for(release))
+            assert recipe.parameters.keys() == recipe.triton.keys()
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("release", "status", "message"),
+    [("9.9", 1, "no recipe to bake for vLLM 9.9"), ("0.22.1", 0, "nothing to bake")],
+)
+def test_a_missing_recipe_fails_unless_the_target_says_so(tmp_path, release, status, message):
+    result = stage(tmp_path, "--unsealed", release=release)
+    assert (result.returncode, message in result.stdout) == (status, True), result.stdout
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("text", ["", "[]", '{"triton": {}}'])
+def test_a_file_that_is_no_recipe_is_named(tmp_path, text):
+    write_files(tmp_path, {"mine.json": text})
+    result = stage(tmp_path / "caches", f"--recipe={tmp_path}/mine.json")
+    assert (result.returncode, "mine.json is not a recipe" in result.stdout) == (1, True)
 
 
 @pytest.mark.vllm

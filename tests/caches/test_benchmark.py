@@ -1,16 +1,16 @@
 """The first-start benchmark's log, from real Triton under the stand-in driver."""
 
-import json
 import sys
 
 import pytest
 
 from benchmarks.start import events
 from tests.stage.checkout import ROOT, run
-from vllm_graft.caches import absent_gpu
+from vllm_graft.caches import absent_gpu, bake
+from vllm_graft.caches.recipe import Recipe
 
 KERNEL = "vllm.v1.worker.gpu.sample.gumbel:_temperature_kernel"
-VARIANT = "*fp32:16 i32 *i64 *fp32:16 =1 =64 ; num_warps=2"
+VARIANT = "*fp32:16 i32 *i64 *fp32:16 =1 =64 ; num_warps=2 launch_cooperative_grid=true"
 COMPILE = f"""
 from vllm_graft.caches import absent_gpu, triton_kernels
 absent_gpu.enter()
@@ -29,10 +29,13 @@ def test_what_is_baked_from_a_variant_is_recorded_as_that_variant(tmp_path):
 
     logged = events.read(log)
     assert len(events.work(logged, tmp_path)["Triton compiles"]) == 1
-    recipe.write_text(json.dumps({"triton": {"vllm.other:kernel": ["i32 ;"]}}))
+    outdated = {"vllm.other:kernel": ["i32 ;"], KERNEL: ["i32 ;"]}
+    Recipe([], [], [], outdated, {KERNEL: "earlier"}).write(recipe)
     assert [events.record(logged, recipe) for _ in range(2)] == [1, 0]
     expected = {"vllm.other:kernel": ["i32 ;"], KERNEL: [VARIANT]}
-    assert json.loads(recipe.read_text())["triton"] == expected
+    assert Recipe.read(recipe).triton == expected
+    bake.prune(recipe)
+    assert Recipe.read(recipe).triton == {KERNEL: [VARIANT]}
 
 
 def test_the_phases_add_up_to_the_whole_start():

@@ -1,11 +1,14 @@
 """Runs this checkout's scripts, and makes copies of it to edit."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+DEFAULT_RELEASE = re.search(r"^ARG VLLM_VERSION=(.*)", (ROOT / "Dockerfile").read_text(), re.M)[1]
+VERSION = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)[1]
 
 
 def run(*command: str | Path, cwd: Path = ROOT, **variables: str):

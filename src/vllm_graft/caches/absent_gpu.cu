@@ -1,9 +1,8 @@
 // Preloaded as libcuda.so.1, it lets vLLM import and DeepGEMM choose and compile its kernels as on
-// an H100 or H200. Nothing is launched.
+// an H100 SXM or H200. Nothing is launched.
 #include <cuda_runtime_api.h>
 
 namespace {
-constexpr int kMultiprocessors = 132;
 constexpr int kSharedBytes = 227 << 10;
 constexpr int kL2Bytes = 50 << 20;
 constexpr int kNoDevice = 100;  // CUDA_ERROR_NO_DEVICE
@@ -25,13 +24,14 @@ cudaError_t cudaFree(void*) { return cudaSuccess; }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {};
   properties->major = 9;
-  properties->multiProcessorCount = kMultiprocessors;
+  properties->multiProcessorCount = MULTIPROCESSORS;
   properties->sharedMemPerBlockOptin = kSharedBytes;
   properties->l2CacheSize = kL2Bytes;
   return cudaSuccess;
 }
 
 int cuLibraryLoadFromFile(void** library) { return answer(library, kHandle); }
+int cuLibraryLoadData(void** library) { return answer(library, kHandle); }
 int cuLibraryGetKernelCount(unsigned* count) { return answer(count, 1u); }
 int cuKernelGetFunction(void** function) { return answer(function, kHandle); }
 int cuLibraryEnumerateKernels() { return 0; }

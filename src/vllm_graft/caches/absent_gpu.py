@@ -9,7 +9,12 @@ from typing import Any
 from vllm_graft.kernels.build import BuildError, find_nvcc
 
 CAPABILITY = (9, 0)
+MULTIPROCESSORS = 132
 _NAME = "NVIDIA H100"
+
+# vLLM imports these wherever they are installed. They call into the driver, or look for network
+# cards, as they load, and nothing that is baked comes from them.
+KEPT_OUT = ("deep_ep", "mooncake", "moonep", "mori", "nixl", "nixl_ep", "pplx_kernels", "lmcache")
 
 
 def environment(scratch: Path) -> dict[str, str]:
@@ -17,6 +22,7 @@ def environment(scratch: Path) -> dict[str, str]:
     nvcc, driver = find_nvcc(), scratch / "libcuda.so.1"
     source = Path(__file__).with_suffix(".cu")
     flags = ["-x=c++", "-shared", "-cudart=none", "--no-device-link", "-Xcompiler=-fPIC"]
+    flags += [f"-DMULTIPROCESSORS={MULTIPROCESSORS}"]
     flags += [f"-Xlinker=-soname={driver.name}", f"-L{nvcc.parent.parent / 'lib'}"]
     result = subprocess.run([nvcc, *flags, source, f"-o={driver}"], capture_output=True, text=True)
     if result.returncode:
@@ -37,6 +43,7 @@ def environment(scratch: Path) -> dict[str, str]:
 def enter() -> None:
     del os.environ["LD_PRELOAD"]
     sys.setdlopenflags(os.RTLD_LAZY)  # The stand-in lacks most of the driver's functions.
+    sys.modules.update(dict.fromkeys(KEPT_OUT))  # type: ignore[arg-type]
     import vllm.platforms
 
     vllm.platforms.resolve_current_platform_cls_qualname = _hopper_platform

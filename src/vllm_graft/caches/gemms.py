@@ -70,4 +70,5 @@ def multiply(gemm: Gemm) -> None:
         blank(outputs, inputs, torch.float8_e4m3fn),
         blank(outputs // _BLOCK, inputs // _BLOCK, torch.float32),
         blank(tokens, outputs, torch.bfloat16),
+        disable_ue8m0_cast=True,  # On Hopper, either way takes the same kernels.
     )

@@ -3,7 +3,7 @@
 import gc
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,60 @@ from vllm_graft.caches.variants import call_for
 _kernels: dict[str, Any] = {}
 
 
-def bake(folder: Path, variants: Mapping[str, Sequence[str]]) -> tuple[int, list[str]]:
-    """`variants` goes by `module:kernel`. Returns how many compiled, and why the others did not.
+def name_of(kernel: Any) -> str:
+    return f"{kernel.fn.__module__}:{kernel.fn.__qualname__}"
 
-    A user's kit may change a kernel so that the list no longer fits it, and that is no error.
-    """
+
+def parameters_of(kernel: Any) -> str:
+    return " ".join(kernel.arg_names)
+
+
+def misfits(variants: Mapping[str, Sequence[str]], parameters: Mapping[str, str]) -> dict[str, str]:
+    """Why each listed kernel does not fit this vLLM, as far as that shows without compiling."""
+    _find(variants)
+    faults = {name: _misfit(name, variants[name], parameters.get(name)) for name in variants}
+    return {name: fault for name, fault in faults.items() if fault}
+
+
+def _misfit(name: str, variants: Sequence[str], parameters: str | None) -> str | None:
+    if name not in _kernels:
+        return "is gone"
+    now = parameters_of(_kernels[name])
+    counts = {len(call_for(variant)[0]) for variant in variants}
+    if parameters not in (None, now) or counts - {len(now.split())}:
+        return f"takes other arguments: {now}"
+    return None
+
+
+def _find(names: Iterable[str]) -> None:
+    import triton
+
+    for module in dict.fromkeys(name.partition(":")[0] for name in names):
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise
+    # Many sit in wrappers of vLLM's own, out of reach by name.
+    for found in gc.get_objects():
+        if issubclass(type(found), triton.JITFunction):
+            _kernels[name_of(found)] = found
+
+
+def use_folder(folder: Path) -> None:
+    """Call it before vLLM's kernels are imported: some of their modules ask for Triton's driver."""
     import triton
 
     os.environ |= {"TRITON_CACHE_DIR": str(folder), "TRITON_STORE_BINARY_ONLY": "1"}
     triton.runtime.driver.set_active(hopper_driver())
-    for name in variants:
-        importlib.import_module(name.partition(":")[0])
-    # Many sit in wrappers of vLLM's own, out of reach by name.
-    for found in gc.get_objects():
-        if issubclass(type(found), triton.JITFunction):
-            _kernels[f"{found.fn.__module__}:{found.fn.__qualname__}"] = found
+
+
+def bake(folder: Path, variants: Mapping[str, Sequence[str]]) -> tuple[int, list[str]]:
+    """`variants` goes by `module:kernel`. Returns how many compiled, and why the others did not."""
+    import triton
+
+    use_folder(folder)
+    _find(variants)
     triton.runtime.cache.triton_key()  # Hashes all of Triton: once, not in each process.
     tasks = [(name, variant) for name in variants for variant in variants[name]]
     faults = [fault for fault in in_processes(_compile, tasks) if fault]
@@ -52,9 +91,9 @@ def _compile(task: tuple[str, str]) -> str | None:
     import triton
 
     name, variant = task
+    if fault := _misfit(name, [variant], None):
+        return f"{name} {fault}"
     arguments, options = call_for(variant)
-    if name not in _kernels or len(arguments) != len(_kernels[name].params):
-        return f"{name} is gone, or takes other arguments"
     # By name, as an option may be one of the kernel's arguments too.
     options |= zip(_kernels[name].arg_names, arguments, strict=True)
     try:

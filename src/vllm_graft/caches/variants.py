@@ -11,7 +11,16 @@ from typing import Any
 
 _ALIGNED, _ONE = ":16", ":1"
 _SCALARS = {"i32": 2, "i64": 2 + 2**32, "u64": 2 + 2**63, "u1": True, "i1": True, "fp32": 0.5}
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "launch_pdl", "enable_fp_fusion")
+_OPTIONS = (
+    "num_warps",
+    "num_stages",
+    "num_ctas",
+    "maxnreg",
+    "launch_pdl",
+    "launch_cooperative_grid",
+    "enable_fp_fusion",
+    "enable_reflect_ftz",
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ def describe(source: Any, metadata: dict[str, Any]) -> str | None:
         if word is None:
             return None
         words.append(word)
-    chosen = [name for name in _OPTIONS if metadata[name] != getattr(CUDAOptions, name)]
+    chosen = [name for name in _OPTIONS if metadata.get(name) != getattr(CUDAOptions, name, None)]
     return " ".join([*words, ";", *(f"{name}={json.dumps(metadata[name])}" for name in chosen)])
 
 

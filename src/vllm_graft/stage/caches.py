@@ -21,18 +21,26 @@ def baked_name(release: str) -> str:
 
 
 def bake_cache(target: str, release: str, site: Path, recipe: Path, sealed: bool) -> str:
-    if not (find_target(target, release).kernels and recipe.exists()):
+    entry = find_target(target, release)
+    if not (entry.kernels and (entry.bakes or recipe.exists())):
         return f"the target {target} has nothing to bake on vLLM {release}"
     folder = caches_folder(site)
     if folder is None:
         return f"{VARIABLE} turns the caches off"
+    if not recipe.exists():
+        raise BuildError(
+            f"there is no recipe to bake for vLLM {release}: {recipe} does not exist. Add it, or "
+            "build without baking: leave out --precompile, or pass --build-arg PRECOMPILE=0."
+        )
     cache = folder / baked_name(release)
     (cache / MANIFEST).unlink(missing_ok=True)
-    bake.bake(recipe, cache)
-    if sealed:
+    if not sealed:
+        bake.bake(recipe, cache)
+    else:
         from vllm_graft.runtime.identity import verify_tree
 
         kit = verify_tree(site)
+        bake.bake(recipe, cache, kit.modules)
         Manifest(kit.digest, kit.release, Gpu(".".join(map(str, CAPABILITY)))).seal(cache)
     return f"{cache}: {size_of(cache) / 1e6:.0f} MB"
 

@@ -22,6 +22,8 @@ class Target:
     arch: str
     kernels: bool = False
     """Whether ours are compiled, for `arch`. Without them it still gets the kit's fixes."""
+    bakes: bool = True
+    """False for a release with kernels and no recipe. A target without kernels bakes nothing."""
     requires: Sequence[str] = ()
     """Packages that the base must have, unless they are declared absent."""
     absent: Sequence[str] = ()
@@ -50,7 +52,7 @@ def find_target(name: str, release: str) -> Target:
         raise TargetError(f"unknown target {name!r}; choose from {', '.join(entries)}")
     given = dict(entries[name])
     given |= given.pop("releases", {}).get(release, {})
-    kinds = {"kernels": bool, "requires": list, "absent": list}
+    kinds = {"kernels": bool, "bakes": bool, "requires": list, "absent": list}
     known = [field.name for field in fields(Target)]
     for field, value in {"arch": None, **given}.items():
         place = f"{TARGETS_FILE}: the field {field!r} of {name}"

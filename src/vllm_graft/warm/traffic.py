@@ -6,7 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 # Triton compiles apart for a count of 1, for multiples of 16 and for the others.
 _PROMPT_TOKENS = (1, 7, 16, 100, 256, 1000, 4096, 20_000)
@@ -17,6 +17,10 @@ _SAMPLING: tuple[dict[str, Any], ...] = ({"temperature": 0}, {})
 
 class Refused(Exception):
     """The server answered with an error."""
+
+
+class Asker(Protocol):
+    def ask(self, route: str, body: Any = None) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Client:
         return json.loads(answer)
 
 
-def exercise(client: Client) -> None:
+def exercise(client: Asker) -> None:
     """Each request alone, then all at once: mixed batches, and prefixes that are cached."""
     room = client.ask("/v1/models")["data"][0]["max_model_len"] - _NEW_TOKENS
     requests = [
