@@ -16,7 +16,7 @@ variable "REGISTRY" {
   default     = ""
 }
 
-kit_version = "0.1.0"
+kit_version = "0.2.0"
 
 target "default" {
   matrix = {

@@ -5,7 +5,7 @@
 name: vllm-graft
 
 x-node: &node
-  image: ${IMAGE:-vllm-graft:0.1.0-vllm0.35.0-h100}
+  image: ${IMAGE:-vllm-graft:0.2.0-vllm0.36.0-h100}
   # vLLM's processes reach each other on ports that they pick as they start.
   network_mode: host
   ipc: host

@@ -21,7 +21,7 @@ spec:
         enableServiceLinks: false
         containers:
           - name: vllm
-            image: &image vllm-graft:0.1.0-vllm0.35.0-h100
+            image: &image vllm-graft:0.2.0-vllm0.36.0-h100
             args:
               - &model Qwen/Qwen3.6-35B-A3B-FP8
               - --data-parallel-size=4

@@ -46,7 +46,7 @@ def measure(
 ) -> dict[str, Any]:
     """`seconds` is None if the server was not ready within `limit`.
 
-    `afterwards` gets the server's address once it has been timed. What it causes is in `events` alone.
+    `afterwards` gets the server's address once it has been timed.
     """
     scratch.mkdir()
     log, answered = scratch / "events.jsonl", None

@@ -1,7 +1,6 @@
 """The files in deploy/: against their schemas, and their arguments against real vLLM."""
 
 import copy
-import importlib.metadata
 import json
 import os
 import re
@@ -14,6 +13,7 @@ import pytest
 from tests.deploy import tools
 from tests.proofs.model_configs import write_config
 from tests.serving.arguments import configure
+from tests.stage.checkout import DEFAULT_RELEASE, VERSION
 
 yaml = pytest.importorskip("yaml")
 jsonschema = pytest.importorskip("jsonschema")
@@ -107,7 +107,7 @@ def test_the_service_selects_the_leader_alone():
 
 def test_they_name_this_versions_image():
     images = expanded([node["image"] for node in (*COMPOSE["services"].values(), *CONTAINERS)])
-    assert set(images) == {f"vllm-graft:{importlib.metadata.version('vllm-graft')}-vllm0.35.0-h100"}
+    assert set(images) == {f"vllm-graft:{VERSION}-vllm{DEFAULT_RELEASE}-h100"}
 
 
 def expanded(words):

@@ -10,6 +10,7 @@ import pytest
 
 from scripts.harness.server import SMALL_SERVER
 from tests.kit.builders import unified, write_files
+from tests.stage.checkout import DEFAULT_RELEASE as RELEASE
 from tests.stage.checkout import ROOT, copy_checkout, run
 from tests.stage.container import container, inspect, podman
 from vllm_graft.kernels.build import library_name
@@ -72,8 +73,8 @@ def image(base):
 def test_labels_and_size(image):
     found = inspect(image)
     labels = found["Config"]["Labels"]
-    assert labels["vllm-graft.kit.digest"] == kit_digest(ROOT, "0.35.0")
-    assert (labels["vllm-graft.vllm.release"], labels["vllm-graft.target"]) == ("0.35.0", "h100")
+    assert labels["vllm-graft.kit.digest"] == kit_digest(ROOT, RELEASE)
+    assert (labels["vllm-graft.vllm.release"], labels["vllm-graft.target"]) == (RELEASE, "h100")
     revision = labels["org.opencontainers.image.revision"].removesuffix("-dirty")
     assert revision == run("git", "rev-parse", "HEAD").stdout.strip()
     assert found["Size"] - inspect(BASE)["Size"] < 100e6
@@ -147,4 +148,4 @@ def test_the_example_dockerfile(tmp_path):
     tag = "localhost/vllm-graft:example-under-test"
     output = podman("build", *options, "--tag", tag, tmp_path)
     podman("rmi", tag)
-    assert kit_digest(ROOT, "0.35.0") in output
+    assert kit_digest(ROOT, RELEASE) in output

@@ -8,6 +8,7 @@ import sysconfig
 import pytest
 
 from scripts.harness.server import SMALL_SERVER, serve
+from tests.conftest import RELEASE
 from tests.install.sites import copy_real_wheel
 from tests.stage.checkout import ROOT, copy_checkout, run
 from vllm_graft.kernels.build import library_name
@@ -50,7 +51,7 @@ def test_it_patches_compiles_and_serves(source, tmp_path, monkeypatch):
     borrowed = sysconfig.get_path("platlib")
     (site / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})\n")
 
-    digest = kit_digest(ROOT, "0.35.0")
+    digest = kit_digest(ROOT, RELEASE)
     applied = succeed(graft, "apply", cwd=tmp_path)
     assert f"Kit in {site}/vllm_graft/shipped_kit" in applied
     assert digest in applied

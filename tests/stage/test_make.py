@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from tests.stage.checkout import ROOT, run
+from tests.stage.checkout import DEFAULT_RELEASE, ROOT, run
 from vllm_graft.kit import kit_digest
+from vllm_graft.stage.targets import images
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
@@ -57,7 +58,7 @@ def test_test_all_goes_on_after_a_failure_and_names_it():
     fails_on_one = "sh -c 'echo ran $$GRAFT_VLLM; test $$GRAFT_VLLM != 0.22.1'"
     result = run("make", "test-all", f"PYTHON={fails_on_one}", GRAFT_ENVIRONMENT="cached")
     assert result.returncode != 0
-    assert all(f"ran {release}" in result.stdout for release in ("0.10.1.1", "0.22.1", "0.35.0"))
+    assert all(f"ran {release}" in result.stdout for _, release in images("h100"))
     assert "tests failed on vLLM 0.22.1\n" in result.stdout
 
 
@@ -70,8 +71,9 @@ def test_args_with_an_open_quote_are_refused():
 def test_the_image_is_built_with_the_kits_digest(arguments_of):
     given = arguments_of("podman", "image", "ENGINE=podman", "TARGET=h200", "BASE_IMAGE=my/base")
     assert given[:5] == ["build", "--format", "docker", "--target", "serve"]
-    assert given[given.index("--tag") + 1].endswith("-vllm0.35.0-h200")
-    assert {f"KIT_DIGEST={kit_digest(ROOT, '0.35.0')}", "BASE_IMAGE=my/base"} <= set(given)
+    assert given[given.index("--tag") + 1].endswith(f"-vllm{DEFAULT_RELEASE}-h200")
+    digest = kit_digest(ROOT, DEFAULT_RELEASE)
+    assert {f"KIT_DIGEST={digest}", "BASE_IMAGE=my/base"} <= set(given)
 
 
 def test_help_lists_every_target():

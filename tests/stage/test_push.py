@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 
 from tests.kit.builders import write_files
-from tests.stage.checkout import run
+from tests.stage.checkout import VERSION, run
 from vllm_graft.stage.targets import images
 
 pytestmark = [
@@ -52,7 +52,7 @@ def test_every_tag_arrives(registry, tmp_path, tmp_path_factory):
     own_store = {"CONTAINERS_STORAGE_CONF": str(tmp_path / "storage.conf")}
     with tarfile.open(tmp_path / "layer.tar", "w") as layer:
         layer.add(tmp_path / "storage.conf", "file")
-    tags = [f"0.1.0-vllm{release}-{name}" for name, release in images("cpu")]
+    tags = [f"{VERSION}-vllm{release}-{name}" for name, release in images("cpu")]
     for tag in tags:
         result = run("podman", "import", tmp_path / "layer.tar", f"vllm-graft:{tag}", **own_store)
         assert result.returncode == 0, result.stdout

@@ -10,7 +10,7 @@ import pytest
 
 from tests.install.sites import write_wheel
 from tests.kit.builders import write_files
-from tests.stage.checkout import ROOT, copy_checkout, run
+from tests.stage.checkout import DEFAULT_RELEASE, ROOT, VERSION, copy_checkout, run
 from vllm_graft.kit import kit_digest
 from vllm_graft.stage import targets
 from vllm_graft.stage.targets import TargetError, find_target, images
@@ -57,12 +57,13 @@ def vendors_checkout(tmp_path):
 
 def test_every_image_has_a_base_of_its_release():
     assert {name for name, _ in images()} >= {"h100", "h200", "a100", "l40s", "b200", "rocm", "cpu"}
+    assert {name for name, _ in images()} == {name for name, _ in images(release=DEFAULT_RELEASE)}
     for name, release in images():
         assert release in find_target(name, release).base
 
 
 def test_a_release_overrides_the_targets_fields():
-    assert find_target("h100", "0.35.0").kernels
+    assert find_target("h100", DEFAULT_RELEASE).kernels
     assert find_target("h100", "0.22.1").kernels
     assert not find_target("h100", "0.10.1.1").kernels
     assert find_target("h100", "9.9").kernels
@@ -155,7 +156,7 @@ def test_bake_builds_what_make_images_does(engine):
 
 
 def test_the_files_that_repeat_the_version_agree():
-    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)[1]
-    assert f'kit_version = "{version}"' in (ROOT / "docker-bake.hcl").read_text()
-    assert f"vllm_graft-{version}-py3" in (ROOT / "examples/Dockerfile").read_text()
+    assert f'kit_version = "{VERSION}"' in (ROOT / "docker-bake.hcl").read_text()
+    assert f"vllm_graft-{VERSION}-py3" in (ROOT / "examples/Dockerfile").read_text()
+    assert f"vllm-openai:v{DEFAULT_RELEASE}\n" in (ROOT / "examples/Dockerfile").read_text()
     assert os.path.samefile(ROOT / "docker-bake.json", ROOT / "src/vllm_graft/stage/targets.json")

@@ -30,7 +30,7 @@ def recipe_for(release: str) -> Path:
 def bake(recipe: Path, cache: Path, changed: Collection[str] = ()) -> None:
     """For the vLLM that this interpreter imports. It writes nothing but `cache`.
 
-    A listed kernel that does not fit is an error, unless its module is one that a kit has `changed`.
+    A listed kernel that does not fit is an error, unless a kit has `changed` its module.
     """
     Recipe.read(recipe)
     cache.mkdir(parents=True, exist_ok=True)
