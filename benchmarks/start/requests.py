@@ -1,15 +1,12 @@
 """What a recording asks of a started server, so that it compiles what it has left for later."""
 
-import base64
-import io
 import json
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
-
+from benchmarks.load.images import image_message
 from vllm_graft.warm.traffic import Refused, exercise
 
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -43,12 +40,5 @@ def send_all(url: str, with_images: bool) -> None:
     exercise(client)
     for way in _WAYS:
         client.ask("/v1/completions", {"prompt": "Hello", "max_tokens": 8} | way)
-    for size in [(256, 256), (640, 416)] if with_images else []:
-        content = [{"type": "image_url", "image_url": {"url": _image(size)}}]
-        messages = [{"role": "user", "content": content}]
-        client.ask("/v1/chat/completions", {"messages": messages, "max_tokens": 8})
-
-
-def _image(size: tuple[int, int]) -> str:
-    Image.new("RGB", size).save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    for side in (256, 672) if with_images else ():
+        client.ask("/v1/chat/completions", {"messages": [image_message(side, 0)], "max_tokens": 8})
