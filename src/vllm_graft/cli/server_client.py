@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import http.client
-import ipaddress
 import json
 import os
-import urllib.error
-import urllib.request
 from contextlib import suppress
+from http.client import responses
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
+from vllm_graft.http_client import Reply, TooLarge, Unreachable, is_address, request
 from vllm_graft.runtime.layout import ROUTE
 
-_TIMEOUT_SECONDS = 30
 _MAX_BYTES = 16 << 20
 _SHAPE = {
     "digest": str,
@@ -35,29 +32,22 @@ _SHAPE = {
 }
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """The API key is for the address that the user gave."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
-
-
 def ask_server(url: str) -> dict[str, Any]:
     """`url` is the server's root, or the base URL that an OpenAI client is given."""
     parts = _parse(url)
     root = parts.path.rstrip("/").removesuffix(ROUTE).removesuffix("/v1")
     route = parts._replace(path=root + ROUTE, fragment="").geturl()
-    request = urllib.request.Request(route, headers=_authorization())
-    proxies = urllib.request.ProxyHandler({} if _is_local(parts.hostname or "") else None)
-    opener = urllib.request.build_opener(proxies, _NoRedirects)
     try:
-        with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
-            found = _json(response.read(_MAX_BYTES))
-    except urllib.error.HTTPError as error:
-        raise _explain(route, error) from None
-    except (OSError, http.client.HTTPException, UnicodeError) as error:
-        message = f"cannot reach {route}: {getattr(error, 'reason', error)}"
-        raise refusal(message, "check the address, and that the server has started") from None
+        # A redirect is not followed: the API key is for the address that the user gave.
+        reply = request(route, _authorization(), _MAX_BYTES)
+        if reply.status != 200:
+            raise _explain(route, reply)
+        found = _json(reply.body)
+    except TooLarge:
+        found = None
+    except Unreachable as error:
+        hint = error.remedy or "check the address, and that the server has started"
+        raise refusal(f"cannot reach {route}: {error}", hint) from None
     if not (_fits(found, _SHAPE) and found["processes"]):
         raise refusal(f"{route} did not answer with a kit's status", "pass --url of a vLLM server")
     return {key: found[key] for key in _SHAPE}
@@ -68,7 +58,7 @@ def _parse(url: str) -> SplitResult:
         parts = urlsplit(url)
         if parts.username is not None:
             raise UsageError(Problem("--url holds a user name", "put the key in VLLM_API_KEY"))
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        if is_address(url):
             return parts
     message = f"{url!r} is not an http or https address"
     raise UsageError(Problem(message, "pass one such as --url http://localhost:8000"))
@@ -81,23 +71,17 @@ def _authorization() -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def _is_local(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def _explain(route: str, error: urllib.error.HTTPError) -> GraftError:
-    answered = f"{route} answered {error.code}"
-    if error.code in (401, 403):
+def _explain(route: str, reply: Reply) -> GraftError:
+    answered = f"{route} answered {reply.status}"
+    if reply.status in (401, 403):
         return refusal(f"{answered}: the API key is missing or wrong", "set VLLM_API_KEY to it")
-    if error.code == 404:
+    if reply.status == 404:
         hint = "run `graft apply` where it is installed, and start it again"
         return refusal(f"{answered}: this server runs no kit", hint)
-    if location := error.headers.get("Location"):
+    if location := reply.headers.get("Location"):
         return refusal(f"{answered}, a redirect to {location}", "pass --url with the final address")
-    body = _json(error.read(_MAX_BYTES))
-    cause = body["error"] if _fits(body, {"error": str}) else error.reason
+    body = _json(reply.body)
+    cause = body["error"] if _fits(body, {"error": str}) else responses.get(reply.status, "")
     return refusal(f"{answered}: {cause}", "see the server's log")
 
 

@@ -13,7 +13,7 @@ LOCK_FILE = "graft.lock"
 Pins = dict[tuple[str, str], str]
 """SHA-256 by release and path."""
 
-_PIN = re.compile(r"(\S+) (vllm/.+) sha256: ?([0-9a-f]{64})", re.IGNORECASE)
+_PIN = re.compile(r"(\S+) ([\w.-]+/.+) sha256: ?([0-9a-f]{64})", re.IGNORECASE)
 _FITTED = re.compile(r"(\S+)\s+fitted", re.IGNORECASE)
 _PREAMBLE = "# The stock file that each override replaces, per release. Written by `graft pin`.\n"
 
@@ -42,7 +42,7 @@ def parse_pins(content: bytes) -> Pins:
             continue
         pin = _PIN.fullmatch(" ".join(entry.split()).replace("\\", "/"))
         if pin is None or not is_release(pin[1]):
-            fault = "is not `RELEASE vllm/PATH sha256:HASH`"
+            fault = "is not `RELEASE PACKAGE/PATH sha256:HASH`"
         elif pins.setdefault((pin[1], pin[2]), pin[3].lower()) != pin[3].lower():
             fault = f"pins {pin[2]} to a second hash"
         else:

@@ -1,17 +1,15 @@
 """Undoes the transfer encoding that a mail program gave a patch."""
 
-import binascii
 import re
-from contextlib import suppress
 
 from vllm_graft.kit.text import decode, encode
 
 MAIL_START = re.compile(r"From \S+ +\w{3} \w{3} +\d+ \d\d:\d\d")
 
 _BETWEEN_MAILS = re.compile(f"^(?={MAIL_START.pattern})", re.MULTILINE)
-_ENCODING = re.compile(r"^content-transfer-encoding: *(quoted-printable|base64)\s", re.I | re.M)
-_BASE64 = re.compile(rb"[A-Za-z0-9+/=\r\n]+\n")
+_HEADER = re.compile(r"^[\w-]+:.*\n([ \t].*\n)*", re.MULTILINE)
 _END_OF_HEADERS = re.compile(r"\n\r?\n|\n(?=diff |--- )")
+_ENCODINGS = ("quoted-printable", "base64")
 
 
 def decode_mails(text: str) -> str:
@@ -22,16 +20,22 @@ def decode_mails(text: str) -> str:
 
 
 def _decoded(mail: str) -> str:
-    gap = _END_OF_HEADERS.search(mail)
-    encoding = gap and _ENCODING.search(mail, 0, gap.end())
-    if not (gap and encoding):
+    """Its headers, then the text of each part."""
+    # Imported here, as few diffs need it and it would slow every command's start.
+    from email import message_from_bytes
+
+    if not (gap := _END_OF_HEADERS.search(mail)):
         return mail
-    headers, body = mail[: gap.end()], encode(mail[gap.end() :])
-    if encoding[1].lower() == "quoted-printable":
-        return headers + decode(binascii.a2b_qp(body))
-    if coded := _BASE64.match(body):
-        with suppress(binascii.Error):
-            return (
-                f"{headers}{decode(binascii.a2b_base64(coded[0]))}\n{decode(body[coded.end() :])}"
-            )
-    return mail
+    opening, body = mail[: gap.end()], mail[gap.end() :]
+    # A kit's diff may have comments among its fields, which a mail may not.
+    headers = "".join(header[0] for header in _HEADER.finditer(opening))
+    if re.search(r"(?im)^content-transfer-encoding: *base64", headers):
+        # A mailing list appends its footer in plain text.
+        body = re.split(r"\n(?=.*[^A-Za-z0-9+/=\r\n])", body, maxsplit=1)[0]
+    message = message_from_bytes(encode(f"{headers}\n{body}"))
+    parts = [part for part in message.walk() if not part.is_multipart()]
+    encodings = (str(part["Content-Transfer-Encoding"]).strip().lower() for part in parts)
+    if not any(encoding in _ENCODINGS for encoding in encodings):
+        return mail
+    texts = (p.get_payload(decode=True) for p in parts if p.get_content_type() != "text/html")
+    return opening + "\n".join(decode(text) for text in texts if isinstance(text, bytes))
