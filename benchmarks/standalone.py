@@ -84,6 +84,12 @@ def gated_delta_batch(
         slot_mapping=None,
         is_prefilling=torch.tensor([not row.computed for row in rows]),
     )
+    if block_size:  # Where a release's scheduler chooses them, and not its builder.
+        common.mamba_prefill_checkpoints = {
+            index: (whole * block_size, row.blocks[whole - 1])
+            for index, row in enumerate(rows)
+            if not row.computed and (whole := (row.tokens - 1) // block_size)
+        }
     accepted = column(max(row.accepted, 1) for row in rows).to(device)
     drafted = column(row.tokens - 1 if row.accepted else -1 for row in rows)
     return builder.build(0, common, accepted, drafted)

@@ -52,16 +52,18 @@ def building(folder, is_fp8, model):
 @contextlib.contextmanager
 def named_back_ends():
     """Stands in for the GPU where vLLM chooses its back ends. They are named, and never run."""
-    from vllm.model_executor.kernels.linear import CutlassFp8BlockScaledMMKernel as Cutlass
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as bf16
     from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
     from vllm.model_executor.layers.quantization import fp8
 
+    from vllm_graft.adapters.linear import _PLAIN_LAYOUTS
+
+    cutlass = _PLAIN_LAYOUTS[0].value
     with pytest.MonkeyPatch.context() as patch:
         bf16_choice = (bf16.UnquantizedMoeBackend.TRITON, None)
         patch.setattr(bf16, "select_unquantized_moe_backend", lambda *_, **__: bf16_choice)
         patch.setattr(fp8, "select_fp8_moe_backend", lambda **_: (Fp8MoeBackend.TRITON, None))
-        patch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: Cutlass.__new__(Cutlass))
+        patch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: cutlass.__new__(cutlass))
         yield patch
 
 
@@ -72,5 +74,12 @@ def _hopper_back_ends():
 
     with named_back_ends() as patch:
         patch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: False))
-        patch.setattr(fp8, "expose_input_quant_key", lambda *_: None)
+        patch.setattr(fp8, "expose_input_quant_key", _take_fp8_from_producers)
         yield
+
+
+def _take_fp8_from_producers(layer, kernel):
+    """As the CUTLASS back end does, from the releases that let the norm quantise for it."""
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
+
+    layer._input_quant_key = kFp8Dynamic128Sym

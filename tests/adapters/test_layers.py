@@ -12,6 +12,9 @@ def bind(decoder, monkeypatch):
     from vllm_graft.adapters import binding
 
     monkeypatch.setattr(binding, "check_machine", lambda: None)
+    monkeypatch.setattr(binding, "_matched", set())
+    monkeypatch.setattr("vllm._graft.kernels._outcomes", [])
+    monkeypatch.setattr("vllm._graft.kernels._claims", [])
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
 
     def bind_layer():
@@ -41,11 +44,18 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     slots = torch.tensor([2, 1, 0], dtype=torch.int32)
     expected = reference_layer(layer, x, residual, cache, slots, moe)
 
+    assert launched() == set()
     metadata = {attention.prefix: decode_metadata(slots)}
     with set_forward_context(metadata, decoder.config, is_padding=slots == 0):
         out, _ = layer(x, residual, positions=None)
     assert_rows_close(out[:2], expected[:2], roundings=8)  # One after each of its kernels.
     assert not out[2].any()
+    assert launched() == {
+        "the MoE kernel in 1 layer",
+        "the gated-delta kernel in 1 layer",
+        "the linear kernel in 2 layers",
+        "the norm kernel in 2 layers",
+    }
 
     piecewise = CUDAGraphMode.PIECEWISE
     with set_forward_context(metadata, decoder.config, cudagraph_runtime_mode=piecewise):
@@ -54,6 +64,39 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     with set_forward_context(metadata, decoder.config):
         assert gated_delta.decode(attention, x) is None
     assert gated_delta_prefill.takes_every_batch(attention)
+
+
+def launched():
+    from vllm._graft.kernels import settled_outcomes
+
+    running = (outcome for outcome in settled_outcomes() if outcome["in_use"])
+    return {f"{outcome['kernel']} {outcome['detail'].partition(',')[0]}" for outcome in running}
+
+
+def test_an_adapter_that_matches_no_layer_is_reported(decoder, bind, monkeypatch):
+    runner = decoder.layer.mlp.experts
+    monkeypatch.setattr(runner, "__class__", type("MoERunner", (type(runner),), {}))
+    with pytest.raises(RuntimeError, match="the MoE kernel: its adapter matches no layer"):
+        bind()
+
+
+def test_a_drafter_need_not_have_every_kind_of_layer(decoder, bind):
+    import torch
+    from vllm._graft.kernels import settled_outcomes
+
+    from vllm_graft.adapters import binding
+
+    bind()
+    binding.bind_model(torch.nn.Linear(1, 1), decoder.config)
+    assert all(outcome["ready"] for outcome in settled_outcomes())
+
+
+def test_a_declared_symbol_that_is_gone_is_named(bind, monkeypatch):
+    monkeypatch.delattr(
+        "vllm.model_executor.layers.fused_moe.router.base_router.get_moe_padding_mask"
+    )
+    with pytest.raises(RuntimeError, match=r"MoE kernel: this vLLM has no \S+get_moe_padding_mask"):
+        bind()
 
 
 def reference_layer(layer, x, residual, cache, slots, moe):

@@ -39,7 +39,7 @@ class Machine:
         from vllm_graft.adapters.replay import StepReplay
 
         self.log, self.prefilling, self.graphs, self.recordable = [], False, 1, True
-        self.replay = StepReplay(self)
+        self.replay, self.recoveries = StepReplay(self), 0
         self.speculator = self.output_copy_stream = None
         self.sampler = SimpleNamespace()
         self.draft_tokens_handler = SimpleNamespace(begin_step=lambda step: None)
@@ -74,6 +74,9 @@ class Machine:
         result = call()
         self.log[-1] = "R"
         return Tape(result, [lambda: self.log.append("p")])
+
+    def recover(self):
+        self.recoveries += 1
 
     def run(self, count, step=None, **options):
         self.log.clear()
@@ -127,11 +130,62 @@ def test_prompt_chunks_large_batches_and_steps_outside_a_full_graph_are_never_re
     assert machine.run(8) == "s" * 8
 
 
-def test_a_failed_recording_is_logged_and_leaves_every_step_to_stock(machine, caplog, monkeypatch):
+def test_a_failed_recording_is_logged_and_tried_again_ever_later(machine, caplog, monkeypatch):
     import logging
 
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     machine.recordable = False
-    assert machine.run(12) == "s" * 12
-    (record,) = set(caplog.records)
-    assert "step replay is off: execute_model cannot be recorded" in record.message
+    assert machine.run(100) == "s" * 100
+    assert machine.recoveries == 2
+    assert [record.message.partition("replay ")[2] for record in dict.fromkeys(caplog.records)] == [
+        f"could not record execute_model, and tries again after {steps} steps"
+        for steps in (64, 128)
+    ]
+    machine.recordable = True
+    assert machine.run(100) == "s" * 96 + "Rpppp"
+
+
+@pytest.mark.parametrize("record", ["step", "running requests"])
+def test_a_field_that_is_not_known_drops_the_tape_once_it_is_set(machine, record):
+    step = decode_step()
+    fields = vars(step if record == "step" else step.scheduled_cached_reqs)
+    fields["of_a_later_release"] = None
+    assert machine.run(6, step) == "ssssRpp"
+    fields["of_a_later_release"] = [7]
+    assert machine.run(6, step) == "s" * 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", ["a synchronisation", "no memory"])
+def test_the_recorder_works_again_after_a_failure(fault):
+    import torch
+
+    from vllm_graft.adapters.tape import Recorder
+
+    def fail():
+        return counter.item() if fault == "a synchronisation" else counter.new_empty(2**40)
+
+    recorder, counter = Recorder(2**24), torch.zeros(1, device="cuda")
+    with pytest.raises(RuntimeError):
+        recorder.record(fail)
+    recorder.recover()
+    assert 0 <= torch.rand(1, device="cuda").item() < 1
+    tape = recorder.record(lambda: counter.add_(1) * 2)
+    assert [tape.play().item() for _ in range(2)] == [2, 4]
+
+
+@pytest.mark.gpu
+def test_tapes_need_no_memory_beyond_the_reserve():
+    import torch
+
+    from vllm_graft.adapters.tape import Recorder
+
+    recorder = Recorder(2**26)
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    try:
+        tape = recorder.record(lambda: torch.ones(2**22, device="cuda").cumsum(0)[-1:].clone())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert tape.play().item() == 2**22

@@ -161,3 +161,20 @@ print([tuple(outcome.values()) for outcome in settled_outcomes()])
         ("the MoE kernel", False, "it is too wide"),
     ]
     assert run_python(patched.site, code).stdout == f"{expected}\n"
+
+
+def test_a_kernel_is_said_to_run_only_once_it_has_been_launched(patched):
+    code = """
+from vllm._graft.kernels import note_launch, report_ready, settled_outcomes
+class Layer: pass
+layers = [Layer(), Layer(), Layer()]
+report_ready("ours", "for all", layers)
+for launched in ([], [Layer()], layers[:2]):
+    for layer in launched:
+        note_launch("ours", layer)
+    print(*settled_outcomes()[0].values())
+"""
+    assert run_python(patched.site, code).stdout.splitlines() == [
+        *["ours False in 3 layers, for all True"] * 2,
+        "ours True in 2 layers, for all",
+    ]

@@ -1,7 +1,7 @@
 """The only code that knows both vLLM's layers and our kernels.
 
-An override calls an adapter's `extend` while its vLLM module is still being imported, so adapters
-import vLLM's layers inside functions. Once weights are loaded, `binding` asks each adapter about
-each layer: `covers` picks its layers, and `bind` moves one to our kernel or raises `Unsupported`.
-It may return which batches the kernel takes in that layer, where those are not `BATCHES`.
+An adapter imports nothing from vLLM. It declares what it wraps, matches or calls as `Symbol`s, and
+gets it from them. Those named `_READS` declare attributes of objects that vLLM hands over.
+An override calls an adapter's `extend` while its vLLM module is still being imported. Once weights
+are loaded, `binding` offers each layer to the adapters that follow `protocol.Adapter`.
 """

@@ -2,64 +2,122 @@
 
 import collections
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from vllm import envs
-from vllm._graft.kernels import report_in_use, report_stock
-from vllm.config import CompilationMode, get_current_vllm_config_or_none
-from vllm.platforms import current_platform
 
-from vllm_graft.adapters import gated_delta, gated_delta_prefill, linear, moe, norm
+from vllm_graft.adapters import gated_delta, gated_delta_prefill, linear, moe, norm, stored_weights
+from vllm_graft.adapters.graft import Gone, Symbol, report_ready, report_stock, require_declared
+from vllm_graft.adapters.protocol import Adapter
 from vllm_graft.kernels import library
 from vllm_graft.kernels.library import Unsupported, require
 
-_ADAPTERS = (moe, gated_delta, gated_delta_prefill, linear, norm)
+COMPILATION_MODE = Symbol("vllm.config.compilation:CompilationMode", uses="NONE")
+PLATFORM = Symbol("vllm.platforms:current_platform")
+_LOADER = Symbol(
+    "vllm.model_executor.model_loader.utils", wraps="initialize_model process_weights_after_loading"
+)
+_CURRENT_CONFIG = Symbol("vllm.config.vllm:get_current_vllm_config_or_none")
+_ENVS = Symbol("vllm.envs", uses="VLLM_BATCH_INVARIANT")
+_READS = (
+    Symbol("vllm.config.vllm:VllmConfig", uses="lora_config offload_config"),
+    Symbol("vllm.config.compilation:CompilationConfig", uses="mode"),
+    Symbol("vllm.config.model:ModelConfig", uses="dtype hf_text_config"),
+    Symbol("vllm.config.offload:UVAOffloadConfig", uses="cpu_offload_gb"),
+    Symbol("vllm.config.offload:PrefetchOffloadConfig", uses="offload_group_size"),
+    Symbol("vllm.config.parallel:ParallelConfig", uses="use_ubatching"),
+)
+
+_ADAPTERS: tuple[Adapter, ...] = (moe, gated_delta, gated_delta_prefill, linear, norm)
 _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
+
+# The kernels whose adapters have found a layer. A drafter, which loads later, need not have one.
+_matched: set[str] = set()
 
 
 def extend(stock: dict[str, Any]) -> None:
     after_loading(stock, bind_model)
+    before_loading(check_config)
+
+
+def before_loading(check: Callable[[Any], None]) -> None:
+    """`check` raises `Unsupported` for a configuration in which none of our kernels runs."""
+    _LOADER.wrap(initialize_model=functools.partial(_initialize_model, check))
 
 
 def after_loading(stock: dict[str, Any], bind: Callable[[torch.nn.Module, Any], None]) -> None:
-    process_weights = stock["process_weights_after_loading"]
+    _LOADER.wrap(process_weights_after_loading=functools.partial(_process_weights, bind))
 
-    @functools.wraps(process_weights)
-    def process_weights_and_bind(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        process_weights(model, *args, **kwargs)
-        bind(model, get_current_vllm_config_or_none())
 
-    stock["process_weights_after_loading"] = process_weights_and_bind
+def _initialize_model(
+    check: Callable[[Any], None], stock: Callable[..., Any], vllm_config: Any, **options: Any
+) -> Any:
+    try:
+        check_machine()
+        check(vllm_config)
+        stored_weights.keep_as_stored(vllm_config)
+    except Unsupported:
+        pass  # Binding says why.
+    except Gone as gone:
+        report_stock("the checkpoint's weights", str(gone))
+    return stock(vllm_config, **options)
+
+
+def _process_weights(
+    bind: Callable[[torch.nn.Module, Any], None],
+    stock: Callable[..., None],
+    model: torch.nn.Module,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    stock(model, *args, **kwargs)
+    bind(model, _CURRENT_CONFIG())
 
 
 def bind_model(model: torch.nn.Module, config: Any) -> None:
     try:
         check_machine()
         check_config(config)
-    except Unsupported as reason:
+    except (Unsupported, Gone) as reason:
         report_stock("all kernels", str(reason))
         return
     bind_layers(model, config, _ADAPTERS)
 
 
-def bind_layers(model: torch.nn.Module, config: Any, adapters: Iterable[Any]) -> None:
+def bind_layers(model: torch.nn.Module, config: Any, adapters: Iterable[Adapter]) -> None:
     for adapter in adapters:
-        bound: collections.Counter[str] = collections.Counter()
-        for name, layer in model.named_modules():
-            if adapter.covers(name, layer):
-                try:
-                    bound[adapter.bind(layer, config) or adapter.BATCHES] += 1
-                except Unsupported as reason:
-                    report_stock(adapter.KERNEL, str(reason))
-        for batches, layers in bound.items():
-            report_in_use(adapter.KERNEL, f"in {layers} layers, {batches}")
+        try:
+            require_declared(adapter)
+            _bind_covered(adapter, model, config)
+        except Gone as gone:
+            report_stock(adapter.KERNEL, str(gone))
+
+
+def _bind_covered(adapter: Adapter, model: torch.nn.Module, config: Any) -> None:
+    bound = collections.defaultdict(list)
+    for name, layer in model.named_modules():
+        if adapter.covers(name, layer):
+            _matched.add(adapter.KERNEL)
+            try:
+                bound[adapter.bind(layer, config) or adapter.BATCHES].append(layer)
+            except Unsupported as reason:
+                report_stock(adapter.KERNEL, str(reason))
+    for batches, layers in bound.items():
+        report_ready(adapter.KERNEL, batches, layers)
+    require_earlier_match(adapter, model, config)
+
+
+def require_earlier_match(adapter: Adapter, model: torch.nn.Module, config: Any) -> None:
+    """Reports an adapter that is meant for the model, and has yet to find a layer."""
+    if adapter.KERNEL not in _matched and adapter.is_meant_for(config):
+        report_stock(adapter.KERNEL, f"its adapter matches no layer of {type(model).__name__}")
 
 
 def check_machine() -> None:
     require(
-        current_platform.is_cuda() and torch.cuda.get_device_capability() == (9, 0),
+        PLATFORM.value.is_cuda() and torch.cuda.get_device_capability() == (9, 0),
         "they need a Hopper GPU (H100 or H200)",
     )
     library.load()
@@ -67,17 +125,18 @@ def check_machine() -> None:
 
 def check_config(config: Any) -> None:
     check_model(config)
-    require(config.compilation_config.mode == CompilationMode.NONE, "torch.compile is on")
+    require(config.compilation_config.mode == COMPILATION_MODE.value.NONE, "torch.compile is on")
 
 
 def check_model(config: Any) -> None:
     """What holds on every release."""
+    require_declared(sys.modules[__name__])
     require(config is not None, "the model was loaded outside a vLLM worker")
     model_type = config.model_config.hf_text_config.model_type
     require(model_type in _MODEL_TYPES, f"they are for Qwen3.5 and Qwen3.6, not {model_type}")
     require(config.model_config.dtype == torch.bfloat16, "the activations are not BF16")
     require(config.lora_config is None, "LoRA is on")
-    require(not envs.VLLM_BATCH_INVARIANT, "batch-invariant mode is on")
+    require(not _ENVS.value.VLLM_BATCH_INVARIANT, "batch-invariant mode is on")
     require(not config.parallel_config.use_ubatching, "micro-batching is on")
     offload = config.offload_config
     require(

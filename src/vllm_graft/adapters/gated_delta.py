@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context
 
 from vllm_graft.adapters import linear as linear_adapter
 from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import (
     HEAD,
@@ -24,14 +23,47 @@ from vllm_graft.kernels.linear.launcher import linear
 KERNEL = "the gated-delta kernel"
 BATCHES = "for batches that only decode"
 
+GRAPH_MODE = Symbol("vllm.config.compilation:CUDAGraphMode", uses="FULL PIECEWISE")
+FORWARD_CONTEXT = Symbol("vllm.forward_context:get_forward_context")
+_LAYER = Symbol(
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+    wraps="forward_cuda",
+    uses="A_log activation conv1d disable_tp_for_ba_proj dt_bias get_state_dtype "
+    "gqa_interleaved_layout head_k_dim head_v_dim in_proj_ba in_proj_qkvz kv_cache norm num_spec "
+    "out_proj prefix",
+)
+_IS_CONV_BY_CHANNEL = Symbol("vllm.model_executor.layers.mamba.mamba_utils:is_conv_state_dim_first")
+_READS = (
+    Symbol(
+        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+        uses="beta_scale use_replayssm",
+        since="0.23",
+    ),
+    Symbol("vllm.model_executor.layers.layernorm:RMSNormGated", uses="activation eps weight"),
+    Symbol(
+        "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata",
+        uses="non_spec_state_indices_tensor num_accepted_tokens num_actual_tokens num_decodes "
+        "num_prefills num_spec_decodes spec_query_start_loc spec_sequence_masks "
+        "spec_state_indices_tensor",
+    ),
+    Symbol("vllm.forward_context:ForwardContext", uses="attn_metadata cudagraph_runtime_mode"),
+    Symbol("vllm.config.compilation:CompilationConfig", uses="cudagraph_mode"),
+    Symbol("vllm.config.model:ModelConfig", uses="get_layers_start_end_indices"),
+)
+
 
 def extend(stock: dict[str, Any]) -> None:
     # The decoder layer calls forward_cuda directly, not forward.
-    offer_calls(stock["QwenGatedDeltaNetAttention"], "forward_cuda")
+    offer_calls(_LAYER, "forward_cuda")
+
+
+def is_meant_for(config: Any) -> bool:
+    first, end = config.model_config.get_layers_start_end_indices(config.parallel_config)
+    return "linear_attention" in config.model_config.hf_text_config.layer_types[first:end]
 
 
 def covers(name: str, layer: Any) -> bool:
-    return type(layer).__name__ == "QwenGatedDeltaNetAttention"
+    return _LAYER.is_type_of(layer)
 
 
 def bind(layer: Any, config: Any) -> None:
@@ -39,15 +71,14 @@ def bind(layer: Any, config: Any) -> None:
     require(not layer.use_replayssm, "ReplaySSM is on")
     require(layer.beta_scale == 1, "the gating is not Qwen3.5's")
     check_layer(layer, config)
+    offer_calls(_LAYER, "forward_cuda")
     layer.graft_kernel = decode
 
 
 def check_layer(layer: Any, config: Any) -> None:
     """What holds on every release."""
-    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-
     require(
-        config.compilation_config.cudagraph_mode != CUDAGraphMode.PIECEWISE,
+        config.compilation_config.cudagraph_mode != GRAPH_MODE.value.PIECEWISE,
         "decode runs in piecewise CUDA graphs",
     )
     require(layer.head_k_dim == layer.head_v_dim == HEAD, f"the heads are not {HEAD} wide")
@@ -64,7 +95,7 @@ def check_layer(layer: Any, config: Any) -> None:
         layer.get_state_dtype() == (torch.bfloat16, torch.float32),
         "the cache is not BF16 conv state and FP32 recurrent state",
     )
-    require(not is_conv_state_dim_first(), "the conv state is stored by channel")
+    require(not _IS_CONV_BY_CHANNEL(), "the conv state is stored by channel")
     require(not linear_adapter.matrix_of(layer.in_proj_ba).is_fp8, "b and a are quantised")
     weights_of(layer)
 
@@ -81,9 +112,9 @@ def weights_of(layer: Any) -> GatedDeltaWeights:
 
 def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> torch.Tensor | None:
     """The whole layer on every release, or None unless the batch only decodes."""
-    context = get_forward_context()
+    context = FORWARD_CONTEXT()
     # A piecewise graph is replayed for any mix of requests, whatever this batch holds.
-    if context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+    if context.cudagraph_runtime_mode == GRAPH_MODE.value.PIECEWISE:
         return None
     batch = batch_of(layer)
     requests = None if batch is None or batch.num_prefills else decoding_requests(batch)
@@ -96,8 +127,9 @@ def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> t
         weights_of(layer),
         Cache(*layer.kv_cache),
         requests,
-        read_state_early=context.cudagraph_runtime_mode == CUDAGraphMode.FULL,
+        read_state_early=context.cudagraph_runtime_mode == GRAPH_MODE.value.FULL,
     )
+    note_launch(KERNEL, layer)
     return layer.out_proj(normed)[0]
 
 
@@ -105,7 +137,7 @@ def project(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any) -> Sequenc
     """qkvz and ba, for a small batch."""
     ba_weights = linear_adapter.matrix_of(layer.in_proj_ba)
     if linear_adapter.takes(layer.in_proj_qkvz, hidden_states):
-        return linear(hidden_states, linear_adapter.matrix_of(layer.in_proj_qkvz), ba_weights)
+        return linear_adapter.multiply(layer.in_proj_qkvz, hidden_states, ba_weights)
     qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
     (ba,) = linear(hidden_states, ba_weights)  # Last, so that the states load meanwhile.
     return qkvz, ba
@@ -113,7 +145,7 @@ def project(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any) -> Sequenc
 
 def batch_of(layer: Any) -> Any:
     """vLLM's description of this step for this layer. A profiling run has none."""
-    by_layer = get_forward_context().attn_metadata
+    by_layer = FORWARD_CONTEXT().attn_metadata
     return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
 
 

@@ -1,18 +1,18 @@
 """Our gated-delta kernels for batches that hold prompts, and for piecewise CUDA graphs."""
 
+import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.logger import init_logger
-from vllm.utils.flashinfer import has_flashinfer
 
 from vllm_graft.adapters import gated_delta
-from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
+from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.gated_delta.layer import HEAD, Cache, Checkpoints, Sequences
-from vllm_graft.kernels.gated_delta.prefill import gated_delta_prefill
+from vllm_graft.kernels.gated_delta.mixed import MixedBatch, Mixer
+from vllm_graft.kernels.library import require
 
 KERNEL = "the gated-delta prefill"
 BATCHES = "for batches that hold prompts"
@@ -22,13 +22,49 @@ _SMALL_BATCH = 256  # Up to here, b and a are projected as in decode.
 _ENOUGH_HEADS = 32
 _MAX_TOKENS_WITH_FEW_HEADS = 2048
 
-_logger = init_logger("vllm.graft")
+_BREAKS_GRAPH = Symbol("vllm.compilation.breakable_cudagraph:eager_break_during_capture")
+_WARM_UP = Symbol(
+    "vllm.model_executor.warmup.qwen_triton_warmup", wraps="_is_qwen_gdn_layer", since="0.23"
+)
+has_flashinfer = Symbol("vllm.utils.flashinfer:has_flashinfer")
+_READS = (
+    Symbol(
+        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+        uses="gdn_prefill_backend",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+        uses="vllm_config",
+        since="0.23",
+    ),
+    Symbol(
+        "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata",
+        uses="non_spec_token_indx num_decode_tokens num_prefill_tokens num_spec_decode_tokens "
+        "spec_token_indx",
+    ),
+    Symbol(
+        "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata",
+        uses="checkpoint prefill_has_initial_state prefill_query_start_loc prefill_state_indices "
+        "spec_sequence_masks_cpu",
+        since="0.23",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata",
+        uses="checkpoint_offsets state_indices",
+        since="0.23",
+    ),
+    Symbol("vllm.config.vllm:VllmConfig", uses="additional_config"),
+    Symbol("vllm.config.scheduler:SchedulerConfig", uses="max_num_batched_tokens"),
+)
+_logger = logging.getLogger("vllm.graft")
+
+
+def is_meant_for(config: Any) -> bool:
+    return gated_delta.is_meant_for(config) and not is_back_end_chosen(config)
 
 
 def covers(name: str, layer: Any) -> bool:
-    if not gated_delta.covers(name, layer) or layer.graft_kernel is None:
-        return False
-    return not is_back_end_chosen(layer.vllm_config)
+    return gated_delta.covers(name, layer) and not is_back_end_chosen(layer.vllm_config)
 
 
 def is_back_end_chosen(config: Any) -> bool:
@@ -48,28 +84,30 @@ def flashinfer_keeps_long_batches(layer: Any, config: Any) -> bool:
 
 
 def bind(layer: Any, config: Any) -> None:
+    require(bool(getattr(layer, "graft_kernel", None)), f"{gated_delta.KERNEL} does not run")
     layer.graft_prefill_limit = None
     if flashinfer_keeps_long_batches(layer, config):
         layer.graft_prefill_limit = _MAX_TOKENS_WITH_FEW_HEADS
-        _logger.info_once(
-            "graft: FlashInfer keeps gated-delta prefills of over %d tokens: a rank has few heads",
-            _MAX_TOKENS_WITH_FEW_HEADS,
-        )
+        _say_flashinfer_keeps_long_batches()
     layer.graft_kernel = _forward
-    _skip_stock_warm_up()
+    _WARM_UP.wrap(_is_qwen_gdn_layer=_wants_warming)
+
+
+@functools.cache
+def _say_flashinfer_keeps_long_batches() -> None:
+    _logger.info(
+        "graft: FlashInfer keeps gated-delta prefills of over %d tokens: a rank has few heads",
+        _MAX_TOKENS_WITH_FEW_HEADS,
+    )
 
 
 def takes_every_batch(layer: Any) -> bool:
     return getattr(layer, "graft_kernel", None) is _forward and layer.graft_prefill_limit is None
 
 
-@functools.cache
-def _skip_stock_warm_up() -> None:
+def _wants_warming(stock: Callable[[Any], bool], layer: Any) -> bool:
     """vLLM would compile Triton kernels for layers that never launch them."""
-    from vllm.model_executor.warmup import qwen_triton_warmup as warm_up
-
-    wants_warming = warm_up._is_qwen_gdn_layer
-    warm_up._is_qwen_gdn_layer = lambda layer: wants_warming(layer) and not takes_every_batch(layer)
+    return stock(layer) and not takes_every_batch(layer)
 
 
 def _forward(
@@ -89,10 +127,13 @@ def _forward(
     return layer.out_proj(normed)[0]
 
 
-@eager_break_during_capture
 def mix(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
-    """From the projections to the normed output, for any batch. A piecewise graph calls it anew."""
-    mix_batch(layer, qkvz, ba, out, _sequences)
+    """From the projections to the normed output, for any batch.
+
+    A piecewise graph breaks here, and has each later batch mixed in the same buffers. Only what
+    depends on the batch is left for then, so that the host stays ahead of the GPU.
+    """
+    _mix_between_graphs(layer, _mixer(layer, qkvz, ba, out), qkvz, ba, out, _sequences)
 
 
 def mix_batch(
@@ -103,30 +144,55 @@ def mix_batch(
     sequences_of: Callable[[Any], Sequences],
 ) -> None:
     """The same on every release. Each has its own way to describe a batch's prompts."""
-    batch = gated_delta.batch_of(layer)
-    if batch is None:
+    _mix(layer, _mixer(layer, qkvz, ba, out), qkvz, ba, out, sequences_of)
+
+
+def _mixer(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> Mixer | None:
+    if gated_delta.batch_of(layer) is None:  # A profiling run, which has no cache either.
+        return None
+    return Mixer(qkvz, ba, gated_delta.weights_of(layer), Cache(*layer.kv_cache), out)
+
+
+def _mix(
+    layer: Any,
+    mixer: Mixer | None,
+    qkvz: torch.Tensor,
+    ba: torch.Tensor,
+    out: torch.Tensor,
+    sequences_of: Callable[[Any], Sequences],
+) -> None:
+    batch, mixer = gated_delta.batch_of(layer), mixer or _mixer(layer, qkvz, ba, out)
+    if batch is None or mixer is None:
         out.zero_()
         return
-    layer_data = gated_delta.weights_of(layer), Cache(*layer.kv_cache)
+    if "graft_plan" not in vars(batch):  # The layers of a cache group share a batch.
+        batch.graft_plan = _plan(batch, sequences_of)
+    plan = batch.graft_plan
+    mixer.mix(plan, qkvz, ba, out)
+    if plan.sequences:
+        note_launch(KERNEL, layer)
+    if plan.requests:
+        note_launch(gated_delta.KERNEL, layer)
+
+
+_mix_between_graphs = _BREAKS_GRAPH(_mix)
+
+
+def _plan(batch: Any, sequences_of: Callable[[Any], Sequences]) -> MixedBatch:
     requests = gated_delta.decoding_requests(batch)
     if not batch.num_prefills:
-        if requests is None:
-            out.zero_()
-        else:
-            gated_delta_decode(qkvz, ba, *layer_data, requests, out=out)
-        return
+        return MixedBatch(requests)
+    leading = batch.num_decode_tokens + batch.num_spec_decode_tokens
+    tokens, sequences = leading + batch.num_prefill_tokens, sequences_of(batch)
+    if batch.num_spec_decodes and not _drafts_lead(batch):
+        return MixedBatch(requests, sequences, tokens, request_rows=batch.spec_token_indx)
+    return MixedBatch(requests, dataclasses.replace(sequences, rows=None), tokens, leading)
 
-    first = batch.num_decode_tokens
-    end = first + batch.num_prefill_tokens + batch.num_spec_decode_tokens
-    if end < out.shape[0]:
-        out[end:].zero_()
-    if requests and batch.num_spec_decodes:
-        rows = batch.spec_token_indx  # A short prompt may lie between two requests with drafts.
-        out[rows] = gated_delta_decode(qkvz[rows], ba[rows], *layer_data, requests)
-    elif requests:
-        gated_delta_decode(qkvz[:first], ba[:first], *layer_data, requests, out=out[:first])
-        qkvz, ba, out = qkvz[first:], ba[first:], out[first:]
-    gated_delta_prefill(qkvz, ba, *layer_data, sequences_of(batch), out=out)
+
+def _drafts_lead(batch: Any) -> bool:
+    """A short prompt may lie between two requests with drafts. Not every release tells the host."""
+    has_drafts = getattr(batch, "spec_sequence_masks_cpu", None)
+    return has_drafts is not None and bool(has_drafts.numpy()[: batch.num_spec_decodes].all())
 
 
 def _sequences(batch: Any) -> Sequences:

@@ -1,10 +1,12 @@
 """Our linear kernel for the projections into and out of attention and gated delta, and logits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.linear.launcher import linear
 from vllm_graft.kernels.matrix import Matrix
@@ -20,39 +22,62 @@ _PROJECTIONS = (
     ".self_attn.qkv_proj",
     ".self_attn.o_proj",
 )
-_UNQUANTIZED = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
+_HEAD = Symbol("vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead", uses="bias")
+_UNQUANTIZED = (
+    Symbol("vllm.model_executor.layers.linear:UnquantizedLinearMethod", wraps="apply"),
+    Symbol(
+        "vllm.model_executor.layers.vocab_parallel_embedding:UnquantizedEmbeddingMethod",
+        wraps="apply",
+    ),
+)
+_FP8 = Symbol(
+    "vllm.model_executor.layers.quantization.fp8:Fp8LinearMethod",
+    wraps="apply",
+    uses="block_quant fp8_linear process_weights_after_loading",
+)
 # The stock back ends that leave block-FP8 weights as the checkpoint has them.
 _PLAIN_LAYOUTS = (
-    "CutlassFp8BlockScaledMMKernel",
-    "DeepGemmFp8BlockScaledMMKernel",
-    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
-    "TritonFp8BlockScaledMMKernel",
+    Symbol("vllm.model_executor.kernels.linear:CutlassFp8BlockLinearKernel"),
+    Symbol("vllm.model_executor.kernels.linear:DeepGemmFp8BlockLinearKernel"),
+    Symbol("vllm.model_executor.kernels.linear:FlashInferFp8DeepGemmDynamicBlockLinearKernel"),
+    Symbol("vllm.model_executor.kernels.linear:TritonFp8BlockLinearKernel"),
+)
+_READS = (
+    Symbol("vllm.model_executor.layers.linear:LinearBase", uses="quant_method"),
+    Symbol("vllm.config.kernel:KernelConfig", uses="linear_backend"),
+    Symbol("vllm.config.kernel:KernelConfig", uses="linear_backend_per_quant", since="0.23"),
+    # It reads a layer's `requires_unquantized_input`.
+    Symbol("vllm.model_executor.layers.fusion.quant_activation:get_input_quant_key", since="0.23"),
 )
 
 
+def is_meant_for(config: Any) -> bool:
+    return True
+
+
 def covers(name: str, layer: Any) -> bool:
-    if _is_head(layer):
-        return type(layer.quant_method).__name__ in _UNQUANTIZED
+    if _HEAD.is_type_of(layer):
+        return _is_unquantized(layer)
     return name.endswith(_PROJECTIONS)
 
 
-def _is_head(layer: Any) -> bool:
-    return type(layer).__name__ == "ParallelLMHead"
-
-
-def bind(layer: Any, config: Any) -> None:
+def bind(layer: Any, config: Any) -> str | None:
     chosen = config.kernel_config
     require(
         chosen.linear_backend == "auto" and not chosen.linear_backend_per_quant,
         "a linear back end was chosen",
     )
     offer_product(layer)
+    # For some back ends the norm or the gate before it would emit FP8, and so pass our kernels by.
+    layer.requires_unquantized_input = True
+    return f"for the logits of up to {_MAX_LOGITS} tokens" if _HEAD.is_type_of(layer) else None
 
 
 def offer_product(layer: Any) -> None:
     matrix_of(layer)
     # The quantisation method does the product; the layer keeps the tensor-parallel reduction.
-    offer_calls(type(layer.quant_method), "apply")
+    (method,) = (kind for kind in (*_UNQUANTIZED, _FP8) if kind.is_type_of(layer.quant_method))
+    offer_calls(method, "apply")
     layer.quant_method.graft_kernel = _apply
 
 
@@ -62,24 +87,37 @@ def takes(layer: Any, x: Any) -> bool:
         getattr(layer.quant_method, "graft_kernel", None) is not None
         and isinstance(x, torch.Tensor)
         and is_token_rows(x, layer.weight.shape[1])
-        and x.shape[0] <= (_MAX_LOGITS if _is_head(layer) else MAX_TOKENS)
+        and x.shape[0] <= (_MAX_LOGITS if _HEAD.is_type_of(layer) else MAX_TOKENS)
     )
 
 
 def matrix_of(layer: Any) -> Matrix:
     """A linear layer's weights, looked up at each use because vLLM may reload them."""
     require(layer.bias is None, "a projection has a bias")
-    method = type(layer.quant_method).__name__
-    if method in _UNQUANTIZED:
+    if _is_unquantized(layer):
         return Matrix(layer.weight)
+    method = layer.quant_method
     require(
-        method == "Fp8LinearMethod" and layer.quant_method.block_quant,
+        _FP8.is_type_of(method) and method.block_quant,
         "the weights are neither BF16 nor block FP8",
     )
-    backend = type(layer.quant_method.fp8_linear).__name__
-    require(backend in _PLAIN_LAYOUTS, f"{backend} has repacked the weights")
+    require(
+        any(backend.is_type_of(method.fp8_linear) for backend in _PLAIN_LAYOUTS),
+        f"{type(method.fp8_linear).__name__} may have repacked the weights",
+    )
     return Matrix(layer.weight, layer.weight_scale_inv)
 
 
+def multiply(layer: Any, x: torch.Tensor, *others: Matrix) -> Sequence[torch.Tensor]:
+    """The products of x with a layer that `takes` it and, in the same launch, with `others`."""
+    products = linear(x, matrix_of(layer), *others)
+    note_launch(KERNEL, layer)
+    return products
+
+
+def _is_unquantized(layer: Any) -> bool:
+    return any(method.is_type_of(layer.quant_method) for method in _UNQUANTIZED)
+
+
 def _apply(method: Any, layer: Any, x: Any, bias: Any = None) -> torch.Tensor | None:
-    return linear(x, matrix_of(layer))[0] if bias is None and takes(layer, x) else None
+    return multiply(layer, x)[0] if bias is None and takes(layer, x) else None

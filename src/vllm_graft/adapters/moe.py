@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.adapters.linear import matrix_of
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 from vllm_graft.kernels.library import is_token_rows, require
@@ -24,13 +25,78 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "FLASHINFER_CUTEDSL": {"up_before_gate": True, "interleaved": True},
 }
 
+_RUNNER = Symbol(
+    "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner",
+    wraps="forward",
+    uses="_fused_output_is_reduced _maybe_reduce_final_output gate moe_config router "
+    "shared_experts",
+)
+_ROUTER = Symbol(
+    "vllm.model_executor.layers.fused_moe.router.fused_topk_router:FusedTopKRouter",
+    uses="renormalize scoring_func",
+)
+_EXPERTS = Symbol(
+    "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts",
+    uses="expert_map quant_method",
+    since="0.23",
+)
+_UNQUANTIZED = Symbol(
+    "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod",
+    uses="create_weights unquantized_backend",
+)
+_FP8 = Symbol(
+    "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod",
+    uses="block_quant create_weights fp8_backend",
+)
+_PADDING_MASK = Symbol(
+    "vllm.model_executor.layers.fused_moe.router.base_router:get_moe_padding_mask", since="0.23"
+)
+_READS = (
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner",
+        uses="routed_experts",
+        since="0.23",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.runner.shared_experts:SharedExperts", uses="_layer"
+    ),
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig",
+        uses="experts_per_token moe_parallel_config",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.config:FusedMoEParallelConfig",
+        uses="dp_size enable_eplb is_sequence_parallel pcp_size",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.oracle.fp8:Fp8MoeBackend",
+        uses="DEEPGEMM FLASHINFER_CUTLASS TRITON",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.oracle.unquantized:UnquantizedMoeBackend",
+        uses="FLASHINFER_CUTLASS TRITON",
+    ),
+    # These two decide the layouts above.
+    Symbol("vllm.model_executor.layers.fused_moe.oracle.fp8:convert_to_fp8_moe_kernel_format"),
+    Symbol(
+        "vllm.model_executor.layers.fused_moe.oracle.unquantized:"
+        "convert_to_unquantized_kernel_format"
+    ),
+    Symbol("vllm.config.kernel:KernelConfig", uses="moe_backend"),
+    Symbol("vllm.config:AuxOutputConfig", uses="enable_return_routed_experts", since="0.23"),
+)
+
 
 def extend(stock: dict[str, Any]) -> None:
-    offer_calls(stock["MoERunner"], "forward")
+    offer_calls(_RUNNER, "forward")
+
+
+def is_meant_for(config: Any) -> bool:
+    return bool(getattr(config.model_config.hf_text_config, "num_experts", 0))
 
 
 def covers(name: str, layer: Any) -> bool:
-    return type(layer).__name__ == "MoERunner"
+    return _RUNNER.is_type_of(layer)
 
 
 def bind(runner: Any, config: Any) -> str:
@@ -38,8 +104,9 @@ def bind(runner: Any, config: Any) -> str:
     require(
         not config.aux_output_config.enable_return_routed_experts, "routed experts are returned"
     )
-    require(type(runner.routed_experts).__name__ == "RoutedExperts", "experts are substituted")
+    require(_EXPERTS.is_type_of(runner.routed_experts), "experts are substituted")
     batches = check_batches(weights_of(runner))
+    offer_calls(_RUNNER, "forward")
     runner.graft_kernel = forward
     return batches
 
@@ -57,9 +124,7 @@ def check_runner(runner: Any, config: Any) -> None:
     )
     router = runner.router
     require(
-        type(router).__name__ == "FusedTopKRouter"
-        and router.scoring_func == "softmax"
-        and router.renormalize,
+        _ROUTER.is_type_of(router) and router.scoring_func == "softmax" and router.renormalize,
         "routing is not a renormalised softmax top-k",
     )
     require(runner.shared_experts is not None, "the block has no shared expert of its own")
@@ -98,11 +163,11 @@ def weights_of(runner: Any) -> MoeWeights:
 def block_weights(runner: Any, experts: Any) -> MoeWeights:
     """The block's weights, looked up at each use because vLLM may reload them."""
     method, shared = experts.quant_method, runner.shared_experts._layer
-    if type(method).__name__ == "UnquantizedFusedMoEMethod":
+    if _UNQUANTIZED.is_type_of(method):
         backend, scales = method.unquantized_backend.name, (None, None)
     else:
         require(
-            type(method).__name__ == "Fp8MoEMethod" and method.block_quant,
+            _FP8.is_type_of(method) and method.block_quant,
             "the weights are neither BF16 nor block FP8",
         )
         backend = method.fp8_backend.name
@@ -124,11 +189,10 @@ def block_weights(runner: Any, experts: Any) -> MoeWeights:
 def forward(
     runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
 ) -> torch.Tensor | None:
-    from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-
-    partial = own_part(hidden_states, weights_of(runner), get_moe_padding_mask(len(hidden_states)))
+    partial = own_part(hidden_states, weights_of(runner), _PADDING_MASK(len(hidden_states)))
     if partial is None:
         return None
+    note_launch(KERNEL, runner)
     return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)
 
 

@@ -5,20 +5,36 @@ from typing import Any
 import torch
 
 from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.norm.launcher import add_norm, check_norm
 
 KERNEL = "the norm kernel"
 MAX_TOKENS = 128
 BATCHES = f"for up to {MAX_TOKENS} tokens"
 
+_NORM = Symbol(
+    "vllm.models.qwen3_5.nvidia.model:Qwen3_5RMSNorm",
+    wraps="forward",
+    uses="forward_fused variance_epsilon weight",
+    since="0.23",
+)
+
+
+def is_meant_for(config: Any) -> bool:
+    return True
+
 
 def covers(name: str, layer: Any) -> bool:
-    return type(layer).__name__ == "Qwen3_5RMSNorm" and name.endswith("_layernorm")
+    return _NORM.is_type_of(layer) and name.endswith("_layernorm")
 
 
 def bind(layer: Any, config: Any) -> None:
+    offer_norm(_NORM, layer)
+
+
+def offer_norm(stock_class: Symbol, layer: Any) -> None:
     check_norm(layer.weight)
-    offer_calls(type(layer), "forward")
+    offer_calls(stock_class, "forward")
     layer.graft_kernel = _forward
 
 
@@ -29,4 +45,6 @@ def _forward(
         return None
     if not (x.is_contiguous() and residual.is_contiguous()):
         return None
-    return add_norm(x, residual, layer.weight, layer.variance_epsilon), residual
+    normed = add_norm(x, residual, layer.weight, layer.variance_epsilon)
+    note_launch(KERNEL, layer)
+    return normed, residual

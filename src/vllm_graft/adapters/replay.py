@@ -6,50 +6,71 @@ host longer than our kernels take the GPU. The tapes hold those same stock kerne
 
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm._graft.kernels import report_in_use
 
-from vllm_graft.adapters import binding, steady
+from vllm_graft.adapters import binding, steady, tape
+from vllm_graft.adapters.graft import (
+    Gone,
+    Symbol,
+    note_launch,
+    report_ready,
+    report_stock,
+    require_declared,
+)
 from vllm_graft.adapters.tape import Recorder, Tape
 from vllm_graft.kernels.library import Unsupported
 
 NAME = "step replay"
 _PATIENCE = 4  # Equal steps before a recording, which costs about as much as one more.
+_FIRST_PAUSE = 64  # Steps left to stock after a failed recording. It doubles with each in a row.
+_BYTES_PER_LOGIT = 16  # The logits, and the FP32 copies that stock's sampler makes of them.
+
+_RUNNER = Symbol(
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+    wraps="capture_model execute_model postprocess_sampled sample",
+    uses="draft_tokens_handler execute_model_state output_copy_stream req_states sample_tokens "
+    "update_requests vocab_size",
+)
+_READS = (
+    Symbol(
+        "vllm.v1.worker.gpu.input_batch:InputBatch",
+        uses="has_prefill idx_mapping_np num_computed_tokens_np num_reqs num_scheduled_tokens "
+        "seq_lens_cpu_upper_bound",
+    ),
+    Symbol("vllm.v1.worker.gpu.states:RequestState", uses="num_computed_tokens_np"),
+    Symbol("vllm.v1.worker.gpu.spec_decode.utils:DraftTokensHandler", uses="begin_step"),
+)
 _logger = logging.getLogger("vllm.graft")
 
 
 def extend(stock: dict[str, Any]) -> None:
-    runner_class = stock["GPUModelRunner"]
-    capture_model = runner_class.capture_model
-
-    @functools.wraps(capture_model)
-    def capture_and_bind(runner: Any, *, profile_only: bool = False) -> int:
-        runner.graft_replay = None
-        size: int = capture_model(runner, profile_only=profile_only)
-        if not profile_only:
-            _bind(runner)
-        return size
-
-    runner_class.capture_model = capture_and_bind
-    _route(runner_class, "execute_model", StepReplay.execute)
-    _route(runner_class, "sample", StepReplay.after_execute)
-    _route(runner_class, "postprocess_sampled", StepReplay.after_execute)
+    _RUNNER.wrap(
+        capture_model=_capture_and_bind,
+        execute_model=_execute,
+        sample=_after_execute,
+        postprocess_sampled=_after_execute,
+    )
+    _RUNNER.value.graft_replay = None
 
 
-def _route(stock_class: Any, method: str, handler: Callable[..., Any]) -> None:
-    stock_method = getattr(stock_class, method)
+def _capture_and_bind(stock: Callable[..., int], runner: Any, *, profile_only: bool = False) -> int:
+    runner.graft_replay = None
+    size = stock(runner, profile_only=profile_only)
+    if not profile_only:
+        _bind(runner)
+    return size
 
-    @functools.wraps(stock_method)
-    def replayed_or_stock(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if owner.graft_replay is None:
-            return stock_method(owner, *args, **kwargs)
-        return handler(owner.graft_replay, stock_method, owner, *args, **kwargs)
 
-    stock_class.graft_replay = None
-    setattr(stock_class, method, replayed_or_stock)
+def _route(
+    handler: Callable[..., Any], stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if owner.graft_replay is None:
+        return stock(owner, *args, **kwargs)
+    return handler(owner.graft_replay, stock, owner, *args, **kwargs)
 
 
 @torch.inference_mode()
@@ -57,16 +78,22 @@ def _bind(runner: Any) -> None:
     try:
         binding.check_machine()
         binding.check_config(runner.vllm_config)
+        for module in (sys.modules[__name__], steady, tape):
+            require_declared(module)
         steady.check_runner(runner)
     except Unsupported as reason:
         _logger.info("graft: %s is off: %s", NAME, reason)
         return
-    runner.graft_replay = StepReplay(Recorder())
+    except Gone as gone:
+        report_stock(NAME, str(gone))
+        return
+    recorder = Recorder(steady.MAX_TOKENS * runner.vocab_size * _BYTES_PER_LOGIT)
+    runner.graft_replay = StepReplay(recorder)
     if runner.speculator is not None:
-        if not hasattr(runner.speculator, "graft_replay"):
-            _route(type(runner.speculator), "propose", StepReplay.after_execute)
+        steady.SPECULATOR.wrap(propose=_after_execute)
+        steady.SPECULATOR.value.graft_replay = None
         runner.speculator.graft_replay = runner.graft_replay
-    report_in_use(NAME, f"for steady decode steps of up to {steady.MAX_TOKENS} tokens")
+    report_ready(NAME, f"for steady decode steps of up to {steady.MAX_TOKENS} tokens")
 
 
 class StepReplay:
@@ -81,8 +108,11 @@ class StepReplay:
         self._repeats = 0
         self._graphs_due: int | None = None  # The launch count at which the last step qualifies.
         self._sampling_repeats = False
+        self._paused = 0  # Steps until the next recording.
+        self._failures = 0  # In a row.
 
     def execute(self, stock: Any, runner: Any, step: Any, *args: Any, **options: Any) -> Any:
+        self._paused = max(0, self._paused - 1)
         is_plain = self.enabled and not options and all(arg is None for arg in args)
         shape = steady.shape_of(step) if is_plain else None
         qualifies = self._tapes or self._graphs_due == Recorder.vllm_graphs_launched
@@ -102,7 +132,10 @@ class StepReplay:
 
     @torch.inference_mode()
     def _play_execute(self, stock: Any, runner: Any, step: Any) -> bool:
-        if stock not in self._tapes:
+        if stock in self._tapes:
+            if self._sampling_repeats:  # A whole step has been recorded.
+                self._failures = 0
+        else:
             if not self._record(stock, lambda: stock(runner, step) or runner.execute_model_state):
                 return False
             batch = self._tapes[stock].result.input_batch
@@ -114,6 +147,7 @@ class StepReplay:
         runner.execute_model_state = self._tapes[stock].play()
         _advance_host_lengths(runner.execute_model_state.input_batch, runner.req_states)
         self.steps_played += 1
+        note_launch(NAME)
         return True
 
     def after_execute(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,12 +161,22 @@ class StepReplay:
         return stock(*args, **kwargs)
 
     def _record(self, stock: Any, call: Callable[[], Any]) -> bool:
+        if self._paused:
+            return False
         try:
             self._tapes[stock] = self._recorder.record(call)
         except RuntimeError:  # Nothing has run on the GPU, so stock code can still take the call.
-            _logger.exception("graft: %s is off: %s cannot be recorded", NAME, stock.__name__)
-            self.enabled = self._sampling_repeats = False
-        return self.enabled
+            self._sampling_repeats = False
+            self._paused = _FIRST_PAUSE << self._failures
+            self._failures += 1
+            message = "graft: %s could not record %s, and tries again after %d steps"
+            _logger.warning(message, NAME, stock.__name__, self._paused, exc_info=True)
+            self._recorder.recover()
+        return not self._paused
+
+
+_execute = functools.partial(_route, StepReplay.execute)
+_after_execute = functools.partial(_route, StepReplay.after_execute)
 
 
 def _advance_host_lengths(batch: Any, requests: Any) -> None:

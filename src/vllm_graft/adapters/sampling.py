@@ -3,36 +3,50 @@
 Stock leaves them in host memory, so every block of every request reads them across the bus.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from vllm_graft.adapters import binding
+from vllm_graft.adapters.graft import Gone, Symbol
 from vllm_graft.kernels.library import Unsupported
 
 _SETTINGS = {
     "sampling_states": ("temperature", "seeds"),
     "penalties_state": ("repetition_penalty", "frequency_penalty", "presence_penalty"),
 }
+_RUNNER = Symbol(
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner", wraps="load_model", uses="device sampler"
+)
+_SAMPLER = Symbol(
+    "vllm.v1.worker.gpu.sample.sampler:Sampler", uses="penalties_state sampling_states"
+)
+_READS = (
+    Symbol("vllm.v1.worker.gpu.sample.states:SamplingStates", uses="seeds temperature"),
+    Symbol(
+        "vllm.v1.worker.gpu.sample.penalties:PenaltiesState",
+        uses="frequency_penalty presence_penalty repetition_penalty",
+    ),
+    Symbol("vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor", uses="copy_to_uva gpu"),
+)
 
 
 def extend(stock: dict[str, Any]) -> None:
-    runner_class = stock["GPUModelRunner"]
-    load_model = runner_class.load_model
+    _RUNNER.wrap(load_model=_load_and_move_settings)
 
-    @functools.wraps(load_model)
-    def load_and_move_settings(runner: Any, *args: Any, **kwargs: Any) -> None:
-        load_model(runner, *args, **kwargs)
-        try:
-            binding.check_machine()
-            binding.check_config(runner.vllm_config)
-        except Unsupported:  # Loading the weights has logged why.
-            return
-        if type(runner.sampler).__name__ == "Sampler":
-            move_settings(runner.sampler, runner.device)
 
-    runner_class.load_model = load_and_move_settings
+def _load_and_move_settings(
+    stock: Callable[..., None], runner: Any, *args: Any, **kwargs: Any
+) -> None:
+    stock(runner, *args, **kwargs)
+    try:
+        binding.check_machine()
+        binding.check_config(runner.vllm_config)
+    except (Unsupported, Gone):  # Loading the weights has logged why.
+        return
+    if _SAMPLER.is_type_of(runner.sampler):
+        move_settings(runner.sampler, runner.device)
 
 
 def move_settings(sampler: Any, device: torch.device) -> None:

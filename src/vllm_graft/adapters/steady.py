@@ -6,31 +6,69 @@ sequence lengths moves. Under a full graph, the attention back ends named here d
 
 from typing import Any
 
+from vllm_graft.adapters.graft import Symbol
 from vllm_graft.kernels.library import require
 
 MAX_TOKENS = 16  # Larger steps take the GPU longer than they take the host.
 
-# The fields of a scheduler's output that make the runner change its tables when they are set.
-_CHANGES = (
-    "scheduled_new_reqs",
-    "finished_req_ids",
-    "preempted_req_ids",
-    "scheduled_encoder_inputs",
-    "free_encoder_mm_hashes",
-    "encoder_input_updates",
-    "new_block_ids_to_zero",
-    "kv_cache_block_copies",
+SPECULATOR = Symbol(
+    "vllm.v1.worker.gpu.spec_decode.mtp.speculator:MTPSpeculator",
+    wraps="propose",
+    uses="draft_logits",
 )
+_HAS_UVA = Symbol("vllm.utils.platform_utils:is_uva_available")
+_SAMPLER = Symbol(
+    "vllm.v1.worker.gpu.sample.sampler:Sampler",
+    uses="logits_processors may_mask_logits return_sampling_mask sampling_states "
+    "trace_replay_state use_flashinfer",
+)
+_STOCK_PROCESSORS = (
+    Symbol("vllm.v1.worker.gpu.sample.logit_bias:LogitBiasState"),
+    Symbol("vllm.v1.worker.gpu.sample.penalties:PenaltiesState"),
+    Symbol("vllm.v1.worker.gpu.sample.bad_words:BadWordsState"),
+)
+_STEP = Symbol(
+    "vllm.v1.core.sched.output:SchedulerOutput",
+    uses="encoder_cache_epoch has_structured_output_requests has_structured_output_spec_decode "
+    "iteration_details num_scheduled_tokens num_spec_tokens_to_schedule "
+    "pending_structured_output_tokens scheduled_cached_reqs scheduled_spec_decode_tokens "
+    "skip_drafts total_num_scheduled_tokens",
+)
+_RUNNING = Symbol(
+    "vllm.v1.core.sched.output:CachedRequestData",
+    uses="new_block_ids num_computed_tokens num_output_tokens req_ids",
+)
+_READS = (
+    Symbol(
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+        uses="adaptive_verification attn_groups aux_output_connector is_pooling_model speculator",
+    ),
+    Symbol("vllm.v1.worker.gpu.model_runner:ExecuteModelState", uses="num_spec_tokens_to_schedule"),
+    Symbol(
+        "vllm.v1.worker.gpu.input_batch:InputBatch",
+        uses="has_structured_output_reqs idx_mapping_np num_draft_tokens",
+    ),
+    Symbol("vllm.v1.worker.gpu.sample.states:SamplingStates", uses="any_explicit_seed any_greedy"),
+    Symbol("vllm.config.vllm:VllmConfig", uses="ec_transfer_config kv_transfer_config"),
+    Symbol("vllm.config.cache:CacheConfig", uses="use_replayssm"),
+    Symbol("vllm.config.model:ModelConfig", uses="enable_prompt_embeds"),
+    Symbol("vllm.config.parallel:ParallelConfig", uses="data_parallel_size enable_eplb world_size"),
+    Symbol("vllm.config.compilation:CUDAGraphMode", uses="has_full_cudagraphs"),
+)
+
+# A step is steady only if every field but these is empty, whether or not we know what it means.
+_STEP_FIELDS, _RUNNING_FIELDS = frozenset(_STEP.uses.split()), frozenset(_RUNNING.uses.split())
 _BACKENDS = {"FLASH_ATTN", "GDN_ATTN"}
-_STOCK_PROCESSORS = {"LogitBiasState", "PenaltiesState", "BadWordsState"}
 
 
 def check_runner(runner: Any) -> None:
-    from vllm.utils.platform_utils import is_uva_available
-
     config, speculator = runner.vllm_config, runner.speculator
     parallel = config.parallel_config
     require(parallel.world_size == parallel.data_parallel_size == 1, "there are several ranks")
+    require(
+        config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
+        "decode has no full CUDA graphs",
+    )
     require(not parallel.enable_eplb, "expert load balancing is on")
     require(
         config.kv_transfer_config is None
@@ -43,13 +81,13 @@ def check_runner(runner: Any) -> None:
         "the model pools or takes prompt embeddings",
     )
     require(not config.cache_config.use_replayssm, "ReplaySSM is on")
-    require(is_uva_available(), "the GPU cannot read host memory")
+    require(_HAS_UVA(), "the GPU cannot read host memory")
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
     require(backends <= _BACKENDS, f"attention runs on {', '.join(sorted(backends - _BACKENDS))}")
     require(
         speculator is None
         or (
-            type(speculator).__name__ == "MTPSpeculator"
+            SPECULATOR.is_type_of(speculator)
             and speculator.draft_logits is None
             and runner.adaptive_verification is None
         ),
@@ -61,7 +99,8 @@ def shape_of(step: Any) -> object | None:
     """All that a scheduler's output asks of the GPU, or None if no step can repeat this one."""
     if (
         not 0 < step.total_num_scheduled_tokens <= MAX_TOKENS
-        or any(getattr(step, name) for name in _CHANGES)
+        or _sets_other_fields(step, _STEP_FIELDS)
+        or _sets_other_fields(step.scheduled_cached_reqs, _RUNNING_FIELDS)
         or any(step.scheduled_cached_reqs.new_block_ids)
     ):
         return None
@@ -71,6 +110,15 @@ def shape_of(step: Any) -> object | None:
         step.num_spec_tokens_to_schedule,
         step.skip_drafts,
         step.has_structured_output_requests,
+        step.has_structured_output_spec_decode,
+        step.encoder_cache_epoch,
+    )
+
+
+def _sets_other_fields(record: Any, known: frozenset[str]) -> bool:
+    """The private ones are what vLLM has derived from the others."""
+    return any(
+        value for name, value in vars(record).items() if name not in known and name[0] != "_"
     )
 
 
@@ -85,10 +133,10 @@ def sampling_repeats(sampler: Any, batch: Any) -> bool:
     """Whether sampling this batch needs nothing new from the host."""
     if (
         batch.has_structured_output_reqs
-        or type(sampler).__name__ != "Sampler"
+        or not _SAMPLER.is_type_of(sampler)
         or sampler.trace_replay_state is not None
         or sampler.return_sampling_mask
-        or any(type(each).__name__ not in _STOCK_PROCESSORS for each in sampler.logits_processors)
+        or not all(map(_is_stock_processor, sampler.logits_processors))
     ):
         return False
     rows, states = batch.idx_mapping_np, sampler.sampling_states
@@ -99,3 +147,7 @@ def sampling_repeats(sampler: Any, batch: Any) -> bool:
         and not (states.any_greedy(rows) or states.any_explicit_seed(rows))
     )
     return not draws_seed_on_host
+
+
+def _is_stock_processor(processor: Any) -> bool:
+    return any(kind.is_type_of(processor) for kind in _STOCK_PROCESSORS)

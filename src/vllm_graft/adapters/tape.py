@@ -1,5 +1,6 @@
 """Records the GPU work of a call into vLLM, so that it can be repeated without the Python."""
 
+import contextlib
 import functools
 import sys
 import warnings
@@ -8,6 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+
+from vllm_graft.adapters.graft import Symbol
+
+_GRAPHS = Symbol("vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager", wraps="run_fullgraph")
+_TORCH_UTILS = Symbol("vllm.utils.torch_utils", wraps="async_tensor_h2d")
+
+_SMALL_BLOCKS = 8  # torch keeps tensors of up to 1 MiB in segments of their own.
 
 
 @dataclass
@@ -33,13 +41,14 @@ class Recorder:
     active: ClassVar["Recorder | None"] = None
     vllm_graphs_launched: ClassVar[int] = 0
 
-    def __init__(self) -> None:
+    def __init__(self, reserved_bytes: int = 1) -> None:
+        """It takes so much memory for its tapes now, before vLLM gives the rest to its cache."""
         _hook_into_vllm()
         # torch hands out streams in a circle. vLLM's captures use those of normal priority.
         self._stream = torch.cuda.Stream(priority=-1)
         self._pool = torch.cuda.graph_pool_handle()
         # A pool whose last graph is gone cannot be used again.
-        self._holds_pool = self.record(lambda: torch.zeros(1, device="cuda"))
+        self._holds_pool = self.record(lambda: _touch(reserved_bytes, *[2**20] * _SMALL_BLOCKS))
 
     def record(self, call: Callable[[], Any]) -> Tape:
         self._tape, self._serving_stream = Tape(), torch.cuda.current_stream()
@@ -53,6 +62,15 @@ class Recorder:
                 self._end_graph()
         tape, self._tape = self._tape, Tape()
         return tape
+
+    def recover(self) -> None:
+        """After a recording that raised, lets torch run stock code, and record again."""
+        self._tape = Tape()
+        # If CUDA gave the capture up, torch may still send allocations to the pool.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        torch.cuda.empty_cache()  # During a capture, torch cannot free memory to make room.
+        self.record(lambda: _touch(1))  # Only a whole capture gives back the random generator.
 
     def splice(self, replay: Callable[[], object]) -> None:
         """Puts another graph's launch on the tape: one capture cannot hold another."""
@@ -81,32 +99,38 @@ class Recorder:
             self._tape.graphs.append(graph.replay)
 
 
+def _touch(*sizes: int) -> None:
+    for tensor in [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]:
+        tensor[:1].zero_()
+
+
 @functools.cache
 def _hook_into_vllm() -> None:
-    from vllm.utils.torch_utils import async_tensor_h2d as stock_upload
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
-    stock_launch = CudaGraphManager.run_fullgraph
-
-    @functools.wraps(stock_launch)
-    def launch(manager: Any, descriptor: Any) -> None:
-        Recorder.vllm_graphs_launched += 1
-        if Recorder.active:
-            Recorder.active.splice(functools.partial(stock_launch, manager, descriptor))
-        else:
-            stock_launch(manager, descriptor)
-
-    @functools.wraps(stock_upload)
-    def upload(data: Any, device: Any = None, dtype: Any = None, out: Any = None) -> torch.Tensor:
-        if not Recorder.active:
-            return stock_upload(data, device, dtype, out)
-        if out is None:
-            return Recorder.active.constant(lambda: stock_upload(data, device, dtype)).clone()
-        return out.copy_(
-            Recorder.active.constant(lambda: stock_upload(data, out.device, out.dtype))
-        )
-
-    CudaGraphManager.run_fullgraph = launch
-    for name, module in list(sys.modules.items()):
+    _GRAPHS.wrap(run_fullgraph=_launch)
+    stock_upload = _TORCH_UTILS.value.async_tensor_h2d
+    _TORCH_UTILS.wrap(async_tensor_h2d=_upload)
+    for name, module in list(sys.modules.items()):  # They have imported it by name.
         if name.startswith("vllm.") and vars(module).get("async_tensor_h2d") is stock_upload:
-            vars(module)["async_tensor_h2d"] = upload
+            vars(module)["async_tensor_h2d"] = _TORCH_UTILS.value.async_tensor_h2d
+
+
+def _launch(stock: Callable[..., object], manager: Any, descriptor: Any) -> None:
+    Recorder.vllm_graphs_launched += 1
+    if Recorder.active:
+        Recorder.active.splice(functools.partial(stock, manager, descriptor))
+    else:
+        stock(manager, descriptor)
+
+
+def _upload(
+    stock: Callable[..., torch.Tensor],
+    data: Any,
+    device: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+) -> torch.Tensor:
+    if not Recorder.active:
+        return stock(data, device, dtype, out)
+    if out is None:
+        return Recorder.active.constant(lambda: stock(data, device, dtype)).clone()
+    return out.copy_(Recorder.active.constant(lambda: stock(data, out.device, out.dtype)))

@@ -1,26 +1,36 @@
 """Keeps stock's warm-up from compiling kernels that no batch reaches where ours are bound."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from vllm_graft.adapters import moe
+from vllm_graft.adapters.graft import Symbol
+
+_WARM_UP = Symbol(
+    "vllm.model_executor.warmup.kernel_warmup",
+    wraps="_ll_bf16_router_shapes_from_model deep_gemm_warmup",
+    uses="_LL_BF16_WARMUP_M_RANGE",
+)
 
 
 def extend(stock: dict[str, Any]) -> None:
-    router_shapes = stock["_ll_bf16_router_shapes_from_model"]
-    warm_up_deep_gemm = stock["deep_gemm_warmup"]
-    router_tokens = max(stock["_LL_BF16_WARMUP_M_RANGE"])
+    _WARM_UP.wrap(
+        _ll_bf16_router_shapes_from_model=_shapes_of_stock_routers,
+        deep_gemm_warmup=_warm_up_stock_layers,
+    )
 
-    def shapes_of_stock_routers(model: torch.nn.Module) -> Any:
-        return router_shapes(_left_to_stock(model, router_tokens))
 
-    def warm_up_stock_layers(model: torch.nn.Module, max_tokens: int) -> None:
-        warm_up_deep_gemm(_left_to_stock(model, max_tokens), max_tokens)
+def _shapes_of_stock_routers(stock: Callable[..., Any], model: torch.nn.Module) -> Any:
+    return stock(_left_to_stock(model, max(_WARM_UP.value._LL_BF16_WARMUP_M_RANGE)))
 
-    stock["_ll_bf16_router_shapes_from_model"] = shapes_of_stock_routers
-    stock["deep_gemm_warmup"] = warm_up_stock_layers
+
+def _warm_up_stock_layers(
+    stock: Callable[..., None], model: torch.nn.Module, max_tokens: int
+) -> None:
+    stock(_left_to_stock(model, max_tokens), max_tokens)
 
 
 def _left_to_stock(model: torch.nn.Module, most_tokens: int) -> Any:

@@ -49,9 +49,13 @@ def _columns(process: dict[str, Any]) -> str:
 
 
 def _kernel_notes(process: dict[str, Any]) -> list[str]:
-    return [
-        f"{outcome['kernel']} runs {outcome['detail']}"
-        if outcome["in_use"]
-        else f"stock code runs for {outcome['kernel']}: {outcome['detail']}"
-        for outcome in process["kernels"]
-    ]
+    return list(map(describe_outcome, process["kernels"]))
+
+
+def describe_outcome(outcome: dict[str, Any]) -> str:
+    kernel, detail = outcome["kernel"], outcome["detail"]
+    if outcome["in_use"]:
+        return f"{kernel} runs {detail}"
+    if outcome.get("ready"):
+        return f"{kernel} has not been launched yet; it is ready {detail}"
+    return f"stock code runs for {kernel}: {detail}"

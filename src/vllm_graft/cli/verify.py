@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vllm_graft.cli.common import chosen_install, heading, summary
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, Output
+from vllm_graft.cli.server_status import describe_outcome
 from vllm_graft.errors import Problem, UsageError, refusal
 from vllm_graft.verify.prompts import PROMPTS
 from vllm_graft.verify.sides import Row, Sides
@@ -39,8 +40,7 @@ def verify(args: Namespace, output: Output) -> int:
         signal.signal(signal.SIGTERM, previous)
 
     for outcome in kernels:
-        link = " runs" if outcome["in_use"] else " is left to stock:"
-        output.line(f"{outcome['kernel']}{link} {outcome['detail']}", DIM)
+        output.line(describe_outcome(outcome), DIM)
     _print_table(output, rows)
     verdicts = {row.comparison.verdict for row in rows}
     ok = verdicts == {"agrees"}

@@ -29,22 +29,30 @@ from .caches import (
 )
 from .hooks import after_import, around
 from .identity import SITE, installed_kit
+from .seam import Symbol
 
+_MODEL = Symbol(
+    "vllm.model_executor.models.registry:_LazyRegisteredModel",
+    wraps="_load_modelinfo_from_cache",
+    uses="_get_cache_dir _get_cache_filename",
+    since="0.22.1",
+)
+_GPU_WORKER = Symbol("vllm.v1.worker.gpu_worker", wraps="init_worker_distributed_environment")
+_ENVS = Symbol("vllm.envs", uses="VLLM_CACHE_ROOT")
 _logger = logging.getLogger("vllm.graft")
+
+
+def extend_registry(_loaded: object = None) -> None:
+    _MODEL.wrap_on_import(_load_modelinfo_from_cache=_load_model_info)
+
+
+def extend_gpu_worker(_loaded: object = None) -> None:
+    # By then the worker has chosen its GPU, and has compiled nothing.
+    _GPU_WORKER.wrap_on_import(init_worker_distributed_environment=_show_caches_first)
 
 
 def show_bytecode() -> None:
     bytecode.read_from([cache for cache in find_caches(SITE) if not _objection(cache, None)])
-
-
-def extend_registry(registry: ModuleType) -> None:
-    if hasattr(registry._LazyRegisteredModel, "_load_modelinfo_from_cache"):
-        around(registry._LazyRegisteredModel, "_load_modelinfo_from_cache", _load_model_info)
-
-
-def extend_gpu_worker(gpu_worker: ModuleType) -> None:
-    # By then the worker has chosen its GPU, and has compiled nothing.
-    around(gpu_worker, "init_worker_distributed_environment", _show_caches_first)
 
 
 def _objection(cache: Path, gpu: Gpu | None) -> str | None:
@@ -165,9 +173,7 @@ def _copy(destination: Callable[[], Path], folders: Sequence[Path]) -> None:
 
 
 def _vllm_folder() -> Path:
-    from vllm import envs
-
-    return Path(envs.VLLM_CACHE_ROOT)
+    return Path(_ENVS.value.VLLM_CACHE_ROOT)
 
 
 def _flashinfer_folder() -> Path:

@@ -3,34 +3,53 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from .engines import REPORTS_METHOD
-from .hooks import around
-from .reports import Report, checked_report, place, require_same_kit
+from .reports import Report, checked_report, is_final, place, require_same_kit
+from .seam import Symbol
 
 FRONT_END = place("front end")
 
+_SYNC_CLIENT = Symbol(
+    "vllm.v1.engine.core_client:SyncMPClient",
+    wraps="__init__",
+    uses="call_utility core_engine shutdown",
+)
+_ASYNC_CLIENT = Symbol(
+    "vllm.v1.engine.core_client:AsyncMPClient",
+    wraps="get_supported_tasks_async",
+    uses="_call_utility_async core_engines",
+)
 _logger = logging.getLogger("vllm.graft")
 
 
-def extend_core_client(module: ModuleType) -> None:
-    around(module.SyncMPClient, "__init__", _init_sync_client)
+def extend_core_client(_loaded: object = None) -> None:
+    _SYNC_CLIENT.wrap_on_import(__init__=_init_sync_client)
     # An asynchronous client cannot wait for an answer while it is built. This is its first call.
-    around(module.AsyncMPClient, "get_supported_tasks_async", _get_supported_tasks)
+    _ASYNC_CLIENT.wrap_on_import(get_supported_tasks_async=_get_supported_tasks)
 
 
-async def survey(client: Any) -> list[Report]:
-    """Every process's report. Engines are asked once, and again if they have been rescaled."""
+async def survey(client: Any, *, afresh: bool = False) -> list[Report]:
+    """Every process's report. Engines are asked once, and again if they have been rescaled.
+
+    With `afresh` they are also asked again while a kernel has yet to be launched.
+    """
     engines = list(client.core_engines)
     surveyed, reports = getattr(client, "_graft_survey", (None, []))
     if surveyed != engines:
-        # vLLM's public calls return the first engine's answer alone.
-        calls = (client._call_utility_async(REPORTS_METHOD, engine=engine) for engine in engines)
-        reports = _judge(engines, await asyncio.gather(*calls, return_exceptions=True))
-        client._graft_survey = (engines, reports)
+        reports = _judge(engines, await _ask(client, engines, return_exceptions=True))
+    elif afresh and not all(map(is_final, reports)):
+        answers = await _ask(client, engines, True, return_exceptions=False)
+        reports = [reports[0], *(report for answer in answers for report in answer)]
+    client._graft_survey = (engines, reports)
     return reports
+
+
+async def _ask(client: Any, engines: list[bytes], *args: Any, return_exceptions: bool) -> list[Any]:
+    # vLLM's public calls return the first engine's answer alone.
+    calls = (client._call_utility_async(REPORTS_METHOD, *args, engine=one) for one in engines)
+    return await asyncio.gather(*calls, return_exceptions=return_exceptions)
 
 
 async def _get_supported_tasks(stock: Callable[..., Any], client: Any) -> Any:

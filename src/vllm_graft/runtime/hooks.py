@@ -85,11 +85,14 @@ def after_import(name: str, callback: Callback) -> None:
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Send calls of a class's or module's function to `wrapper(stock, ...)`."""
+    """Send calls of a class's or module's function to `wrapper(stock, ...)`, once."""
     stock = getattr(owner, name, None)
     if stock is None:
         message = "graft: this vLLM has no %s.%s, so the kit is not checked there"
         logging.getLogger("vllm.graft").warning(message, owner.__name__, name)
+        return
+    wrappers = getattr(stock, "graft_wrappers", ())
+    if wrapper in wrappers:
         return
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -99,4 +102,7 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return await wrapper(stock, *args, **kwargs)
 
     chosen = call_async if inspect.iscoroutinefunction(stock) else call
-    setattr(owner, name, functools.wraps(stock)(chosen))
+    functools.update_wrapper(chosen, stock)
+    vars(chosen)["graft_wrappers"] = (*wrappers, wrapper)
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    setattr(owner, name, staticmethod(chosen) if is_static else chosen)

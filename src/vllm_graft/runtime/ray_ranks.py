@@ -2,18 +2,24 @@
 
 import re
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from .hooks import around
 from .refusal import BrokenInstallError
+from .seam import Symbol
 
 # Ray wraps a worker's error in its own, as text if the class cannot be imported.
 _NO_KIT = re.compile(r"vllm-graft: worker .* runs no kit.*")
 
+_EXECUTOR = Symbol(
+    "vllm.v1.executor.ray_executor_v2:RayExecutorV2",
+    wraps="_init_executor",
+    uses="ray_worker_handles",
+    since="0.22.1",
+)
 
-def extend_executor(module: ModuleType) -> None:
-    around(module.RayExecutorV2, "_init_executor", _init_executor)
+
+def extend_executor(_loaded: object = None) -> None:
+    _EXECUTOR.wrap_on_import(_init_executor=_init_executor)
 
 
 def _init_executor(stock: Callable[..., None], executor: Any) -> None:

@@ -7,11 +7,15 @@ from typing import Any
 
 from .checks import check_process
 from .identity import installed_kit
+from .kernels import report_lost_hooks
 from .refusal import refuse
+from .seam import Symbol
 from .sources import name_differences
 
 Report = dict[str, Any]
 """`role`, `engine` and `rank`; then `host`, `pid`, `digest`, `files` and `kernels`, if known."""
+
+_PARALLEL = Symbol("vllm.config.parallel:ParallelConfig", uses="data_parallel_rank world_size")
 
 
 def place(role: str, engine: int | None = None, rank: int | None = None) -> Report:
@@ -37,8 +41,13 @@ def engine_of(config: Any) -> int:
 def checked_report(own_place: Report) -> Report:
     check_process(title(own_place))
     kit = installed_kit()
-    process = {"host": socket.gethostname(), "pid": os.getpid(), "kernels": []}
+    process = {"host": socket.gethostname(), "pid": os.getpid(), "kernels": report_lost_hooks()}
     return own_place | process | {"digest": kit.digest, "files": kit.files | kit.sources}
+
+
+def is_final(report: Report) -> bool:
+    """Whether none of the process's kernels is still to be launched."""
+    return not any(outcome.get("ready") for outcome in report.get("kernels", ()))
 
 
 def require_same_kit(own: Report, others: Iterable[Report]) -> None:

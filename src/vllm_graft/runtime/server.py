@@ -3,22 +3,25 @@
 import asyncio
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from .front_end import survey
-from .hooks import around
 from .identity import installed_kit
 from .layout import ROUTE
 from .refusal import BrokenInstallError
-from .reports import Report
+from .reports import Report, is_final
+from .seam import Symbol
 
 _UNSUPPORTED = "this server has no V1 engine to ask"
+_FIRST_LOOK_SECONDS = 5
+
+# Not `build_app`: in older releases its module can run as __main__, which no import sees.
+_LAUNCHER = Symbol("vllm.entrypoints.launchers.launcher", wraps="serve_http")
+_ENGINE = Symbol("vllm.v1.engine.async_llm:AsyncLLM", uses="engine_core errored")
 
 
-def extend_launcher(module: ModuleType) -> None:
-    # Not `build_app`: in older releases its module can run as __main__, which no import sees.
-    around(module, "serve_http", _serve_http)
+def extend_launcher(_loaded: object = None) -> None:
+    _LAUNCHER.wrap_on_import(serve_http=_serve_http)
 
 
 async def _serve_http(stock: Callable[..., Any], app: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,17 +37,36 @@ async def _serve_http(stock: Callable[..., Any], app: Any, *args: Any, **kwargs:
         if engine.errored:
             return JSONResponse({"error": "an engine has died"}, 503)
         try:
-            # Shielded, because vLLM's output loop does not expect a call to be cancelled.
-            reports = await asyncio.shield(survey(client))
+            return JSONResponse(_document(await _look(client)))
         except BrokenInstallError as error:
             return JSONResponse({"error": str(error)}, 503)
-        _set_gauges(reports)
-        return JSONResponse(_document(reports))
 
-    if client is not None:
-        _set_gauges(await survey(client))
     app.add_api_route(ROUTE, kit_status, methods=["GET"])
-    return await stock(app, *args, **kwargs)
+    if client is None:
+        return await stock(app, *args, **kwargs)
+    _set_gauges(await survey(client))
+    watch = asyncio.create_task(_watch_first_launches(engine, client))
+    try:
+        return await stock(app, *args, **kwargs)
+    finally:
+        watch.cancel()
+
+
+async def _look(client: Any) -> list[Report]:
+    # Shielded, because vLLM's output loop does not expect a call to be cancelled.
+    reports = await asyncio.shield(survey(client, afresh=True))
+    _set_gauges(reports)
+    return reports
+
+
+async def _watch_first_launches(engine: Any, client: Any) -> None:
+    """Keeps the gauges true. It asks ever more rarely, as a kernel may never get a batch."""
+    reports, seconds = await survey(client), _FIRST_LOOK_SECONDS
+    while not all(map(is_final, reports)):
+        await asyncio.sleep(seconds)
+        if engine.errored:
+            return
+        reports, seconds = await _look(client), 2 * seconds
 
 
 def _document(reports: list[Report]) -> dict[str, Any]:
@@ -63,7 +85,7 @@ def _set_gauges(reports: list[Report]) -> None:
     for report in reports:
         where = ["" if report[key] is None else report[key] for key in ("engine", "rank")]
         kits.labels(report["role"], *where, report["digest"]).set(1)
-        for outcome in report["kernels"]:
+        for outcome in (outcome for outcome in report["kernels"] if not outcome.get("ready")):
             kernels.labels(*where, outcome["kernel"], outcome["detail"]).set(outcome["in_use"])
 
 

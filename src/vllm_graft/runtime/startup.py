@@ -8,10 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from . import compilers, engines, front_end, ray_ranks, server, workers
-from .hooks import after_import, around, watch_imports
+from .hooks import after_import, watch_imports
 from .identity import installed_kit
 from .kernels import kernel_mode
 from .reports import checked_report
+from .seam import Symbol
+
+_ENVS = Symbol("vllm.envs", uses="environment_variables")
+_ENGINE_ARGS = Symbol("vllm.engine.arg_utils:EngineArgs", wraps="create_engine_config")
 
 logger = logging.getLogger("vllm.graft")
 
@@ -21,22 +25,16 @@ def start() -> None:
     installed_kit()
     watch_imports()
     compilers.show_bytecode()
-    # A module that a release lacks is never imported, so each of its homes can be listed.
-    for module, extend in {
-        "vllm.envs": _register_variables,
-        "vllm.engine.arg_utils": _extend_arg_utils,
-        "vllm.model_executor.models.registry": compilers.extend_registry,
-        "vllm.v1.engine.core_client": front_end.extend_core_client,
-        "vllm.v1.engine.core": engines.extend_core,
-        "vllm.v1.executor.ray_executor_v2": ray_ranks.extend_executor,
-        "vllm.v1.worker.worker_base": workers.extend_worker_base,
-        "vllm.worker.worker_base": workers.extend_worker_base,
-        "vllm.v1.worker.gpu_worker": compilers.extend_gpu_worker,
-        "vllm.distributed.parallel_state": workers.extend_parallel_state,
-        "vllm.entrypoints.launchers.launcher": server.extend_launcher,
-        "vllm.entrypoints.launcher": server.extend_launcher,
-    }.items():
-        after_import(module, extend)
+    after_import(_ENVS.name, _register_variables)
+    _ENGINE_ARGS.wrap_on_import(create_engine_config=_create_engine_config)
+    compilers.extend_registry()
+    compilers.extend_gpu_worker()
+    front_end.extend_core_client()
+    engines.extend_core()
+    ray_ranks.extend_executor()
+    workers.extend_worker_base()
+    workers.extend_parallel_state()
+    server.extend_launcher()
 
 
 def _register_variables(envs: ModuleType) -> None:
@@ -52,10 +50,6 @@ def _register_variables(envs: ModuleType) -> None:
             return hashlib.sha256(factors.encode()).hexdigest()
 
         vars(envs)["compute_hash"] = compute_hash
-
-
-def _extend_arg_utils(arg_utils: ModuleType) -> None:
-    around(arg_utils.EngineArgs, "create_engine_config", _create_engine_config)
 
 
 def _create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

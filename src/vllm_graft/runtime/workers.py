@@ -1,17 +1,22 @@
 """In a worker: checks itself, then compares kits with its peers before any weights load."""
 
+import functools
 import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
-from .hooks import around
 from .kernels import settled_outcomes
 from .reports import Report, checked_report, engine_of, place, require_same_kit
+from .seam import Symbol
 
 _PEER_GRACE_SECONDS = 10
+
+_WRAPPER = Symbol(
+    "vllm.v1.worker.worker_base:WorkerWrapperBase", wraps="init_worker", uses="rpc_rank"
+)
+_GROUPS = Symbol("vllm.distributed.parallel_state", wraps="init_world_group")
 
 
 @dataclass
@@ -23,15 +28,12 @@ class _Worker:
 _this: _Worker | None = None
 
 
-def extend_worker_base(module: ModuleType) -> None:
-    wrapper = getattr(module, "WorkerWrapperBase", None)
-    if wrapper and wrapper.__module__ == module.__name__:  # It has moved between releases.
-        around(wrapper, "init_worker", _init_worker)
-        wrapper.graft_report = _report
+def extend_worker_base(_loaded: object = None) -> None:
+    _WRAPPER.wrap_on_import(init_worker=_init_worker)
 
 
-def extend_parallel_state(module: ModuleType) -> None:
-    around(module, "init_world_group", _init_world_group)
+def extend_parallel_state(_loaded: object = None) -> None:
+    _GROUPS.wrap_on_import(init_world_group=_init_world_group)
 
 
 def _init_worker(stock: Callable[..., Any], wrapper: Any, all_kwargs: list[Any]) -> Any:
@@ -40,14 +42,15 @@ def _init_worker(stock: Callable[..., Any], wrapper: Any, all_kwargs: list[Any])
     config = arguments["vllm_config"]
     own_place = place("worker", engine_of(config), arguments.get("rank", wrapper.rpc_rank))
     checked_report(own_place)
-    wrapper.graft_place = own_place
+    wrapper.graft_report = functools.partial(_report, own_place)
+    wrapper.graft_outcomes = settled_outcomes
     _this = _Worker(own_place, config.parallel_config.world_size)
     return stock(wrapper, all_kwargs)
 
 
-def _report(wrapper: Any) -> Report:
+def _report(own_place: Report) -> Report:
     """Asked once the model is loaded and warm, so plugins and lazy imports have had their turn."""
-    return checked_report(wrapper.graft_place) | {"kernels": settled_outcomes()}
+    return checked_report(own_place) | {"kernels": settled_outcomes()}
 
 
 def _init_world_group(stock: Callable[..., Any], ranks: list[int], *args: Any, **kw: Any) -> Any:

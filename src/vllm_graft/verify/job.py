@@ -36,9 +36,10 @@ def lead(task: dict[str, Any]) -> dict[str, Any]:
     """With our kernels: decodes freely, exactly as a server does."""
     engine = _start(task)
     kernels = engine.collective_rpc("graft_kernel_outcomes")[0]
-    if not any(outcome["in_use"] for outcome in kernels):
+    if not any(outcome["in_use"] or outcome.get("ready") for outcome in kernels):
         return {"kernels": kernels, "runs": []}
-    return {"kernels": kernels, "runs": decode_freely(engine, task)}
+    runs = decode_freely(engine, task)
+    return {"kernels": engine.collective_rpc("graft_kernel_outcomes")[0], "runs": runs}
 
 
 def decode_freely(engine: Any, task: dict[str, Any]) -> list[dict[str, Any]]:

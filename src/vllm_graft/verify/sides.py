@@ -60,7 +60,9 @@ class Sides:
         folder = Path(tempfile.mkdtemp(prefix="graft-verify-"))
         task_file, result, log = (folder / name for name in ("task.json", "result.json", "log"))
         task_file.write_text(json.dumps(task))
-        environment = vllm_environment(self.site) | {"VLLM_GRAFT_KERNELS": kernels}
+        # Both sides get the weights as our default leaves them, so that only the kernels differ.
+        environment = {"VLLM_USE_DEEP_GEMM_E8M0": "0"} | vllm_environment(self.site)
+        environment["VLLM_GRAFT_KERNELS"] = kernels
         start = python_code(self.python, "from vllm_graft.verify.job import main; main()")
         command = [*start, role, str(task_file), str(result)]
         with (

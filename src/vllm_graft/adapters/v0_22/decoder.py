@@ -7,10 +7,10 @@ fuse. Without it they are dozens of launches, so a model takes all of these kern
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, CUDAGraphMode
 
 from vllm_graft.adapters import gated_delta, norm
 from vllm_graft.adapters.dispatch import offer_calls
+from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.heads.launcher import HEAD, Heads, gate_heads, rotate_heads
 from vllm_graft.kernels.library import require
 from vllm_graft.kernels.norm.launcher import add_norm, check_norm
@@ -19,14 +19,47 @@ KERNEL = "the chain of gated-delta, head and norm kernels"
 MAX_TOKENS = norm.MAX_TOKENS
 BATCHES = f"for decode steps of up to {MAX_TOKENS} tokens"
 
+_BACKBONE = Symbol("vllm.model_executor.models.qwen3_5:Qwen3_5Model", uses="layers norm")
+_LAYER = Symbol(
+    "vllm.model_executor.models.qwen3_5:Qwen3_5DecoderLayer",
+    wraps="forward",
+    uses="input_layernorm layer_scale layer_type linear_attn mlp post_attention_layernorm "
+    "self_attn",
+)
+_NORM = Symbol(
+    "vllm.model_executor.layers.layernorm:GemmaRMSNorm",
+    wraps="forward",
+    uses="variance_epsilon weight",
+)
+_ROTARY = Symbol(
+    "vllm.model_executor.layers.rotary_embedding.mrope:MRotaryEmbedding",
+    uses="is_neox_style mrope_interleaved mrope_section",
+)
+_COMPILATION_MODE = Symbol(
+    "vllm.config.compilation:CompilationMode", uses="NONE STOCK_TORCH_COMPILE"
+)
+_READS = (
+    Symbol(
+        "vllm.model_executor.models.qwen3_next:Qwen3NextAttention",
+        uses="attn attn_output_gate forward k_norm num_heads num_kv_heads o_proj q_norm qkv_proj "
+        "rotary_emb",
+    ),
+    Symbol("vllm.config.compilation:PassConfig", uses="enable_sp"),
+    Symbol("vllm.config.vllm:VllmConfig", uses="use_v2_model_runner"),
+)
+
 
 def is_backbone(module: Any) -> bool:
     """Not the MTP drafter's, which has no full graph and so always runs compiled."""
-    return type(module).__name__ == "Qwen3_5Model"
+    return _BACKBONE.is_type_of(module)
+
+
+def is_meant_for(config: Any) -> bool:
+    return True
 
 
 def covers(name: str, layer: Any) -> bool:
-    return type(layer).__name__ == "Qwen3_5DecoderLayer"
+    return _LAYER.is_type_of(layer)
 
 
 def check_backbone(backbone: Any, config: Any) -> None:
@@ -45,14 +78,14 @@ def check_backbone(backbone: Any, config: Any) -> None:
 
 def _check_compilation(config: Any) -> None:
     compilation = config.compilation_config
-    if compilation.mode == CompilationMode.NONE:
+    if compilation.mode == _COMPILATION_MODE.value.NONE:
         return
     require(
-        compilation.mode != CompilationMode.STOCK_TORCH_COMPILE,
+        compilation.mode != _COMPILATION_MODE.value.STOCK_TORCH_COMPILE,
         "torch.compile wraps the whole model",
     )
     require(
-        compilation.cudagraph_mode.decode_mode() == CUDAGraphMode.FULL,
+        compilation.cudagraph_mode.decode_mode() == gated_delta.GRAPH_MODE.value.FULL,
         "torch.compile is on, and decode has no full CUDA graphs",
     )
     require(not config.use_v2_model_runner, "torch.compile is on with Model Runner V2")
@@ -62,11 +95,11 @@ def _check_compilation(config: Any) -> None:
 def bind_backbone(backbone: Any) -> None:
     backbone.graft_chained = True
     if hasattr(backbone.norm, "weight"):  # Only the last pipeline stage has it.
-        norm.bind(backbone.norm, None)
+        norm.offer_norm(_NORM, backbone.norm)
 
 
 def bind(layer: Any, config: Any) -> None:
-    offer_calls(type(layer), "forward")
+    offer_calls(_LAYER, "forward")
     layer.graft_kernel = _forward
 
 
@@ -74,9 +107,7 @@ def heads_of(attention: Any) -> Heads:
     rotary = attention.rotary_emb
     require(attention.attn_output_gate, "attention has no output gate")
     require(
-        type(rotary).__name__ == "MRotaryEmbedding"
-        and rotary.mrope_interleaved
-        and rotary.is_neox_style,
+        _ROTARY.is_type_of(rotary) and rotary.mrope_interleaved and rotary.is_neox_style,
         "the rotary embedding is not Qwen3.5's",
     )
     return Heads(
@@ -98,6 +129,7 @@ def _forward(
     if residual is None:
         residual = torch.zeros_like(hidden_states)
     x = _add_norm(layer.input_layernorm, hidden_states, residual)
+    note_launch(KERNEL, layer)
     if layer.layer_type == "linear_attention":
         x = _gated_delta(layer.linear_attn, x)
     else:

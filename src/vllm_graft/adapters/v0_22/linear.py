@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from vllm_graft.adapters.linear import BATCHES, KERNEL, covers, offer_product
+from vllm_graft.adapters.linear import BATCHES, KERNEL, covers, is_meant_for, offer_product
 from vllm_graft.kernels.library import require
 
-__all__ = ["BATCHES", "KERNEL", "bind", "covers"]
+__all__ = ["BATCHES", "KERNEL", "bind", "covers", "is_meant_for"]
 
 
 def bind(layer: Any, config: Any) -> None:

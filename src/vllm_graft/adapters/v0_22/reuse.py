@@ -5,16 +5,34 @@ Python. Between two such steps only the tokens, positions, lengths and attention
 schedule differ. A recurrent state moves only when its request gets a new cache block.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from vllm_graft.adapters.graft import Symbol, around, note_launch
 from vllm_graft.kernels.library import require
 
 NAME = "input reuse"
+
+# `attach` wraps the first four methods in one runner and its builder, and not in their classes.
+_READS = (
+    Symbol(
+        "vllm.v1.worker.gpu_model_runner:GPUModelRunner",
+        wraps="_build_attention_metadata _dummy_run _prepare_inputs",
+        uses="_compute_prev_positions _prepare_input_ids arange_np attn_groups "
+        "discard_request_mask enable_prompt_embeds input_batch input_ids is_pooling_model "
+        "mrope_positions optimistic_seq_lens_cpu positions query_start_loc seq_lens uses_mrope",
+    ),
+    Symbol("vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder", wraps="build"),
+    Symbol(
+        "vllm.v1.worker.gpu_input_batch:InputBatch",
+        uses="block_table num_computed_tokens_cpu num_prompt_tokens num_reqs req_ids token_ids_cpu",
+    ),
+    Symbol("vllm.v1.worker.block_table:BlockTable", uses="compute_slot_mapping"),
+    Symbol("vllm.v1.core.sched.output:CachedRequestData", uses="new_block_ids resumed_req_ids"),
+)
 
 
 def check_runner(runner: Any) -> None:
@@ -59,7 +77,7 @@ def attach(runner: Any) -> None:
         (runner, "_dummy_run", reuse.dummy_run),
         (group.get_metadata_builder(), "build", reuse.note_attention),
     ):
-        setattr(owner, method, functools.partial(handler, getattr(owner, method)))
+        around(owner, method, handler)
 
 
 @dataclass
@@ -87,6 +105,7 @@ class InputReuse:
         if self._last is not None and self._continues(self._last, step):
             self._advance(self._last, step)
             self.steps_reused += 1
+            note_launch(NAME)
             return self._last.inputs
         self._last = None
         inputs = stock(step, token_counts)

@@ -5,20 +5,22 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vllm._graft.hooks import around
-from vllm._graft.kernels import report_in_use
-from vllm.config import CUDAGraphMode
-
+from vllm_graft.adapters.graft import Symbol, report_ready
 from vllm_graft.adapters.v0_22 import decoder, reuse
 from vllm_graft.kernels.library import Unsupported
 
+_RUNNER = Symbol(
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner",
+    wraps="_warmup_and_capture capture_model",
+    uses="get_model",
+)
+_GRAPH_MODE = Symbol("vllm.config.compilation:CUDAGraphMode", uses="FULL")
+_READS = (Symbol("vllm.forward_context:BatchDescriptor", uses="num_tokens uniform"),)
 _logger = logging.getLogger("vllm.graft")
 
 
 def extend(stock: dict[str, Any]) -> None:
-    runner_class = stock["GPUModelRunner"]
-    around(runner_class, "_warmup_and_capture", _capture_graph)
-    around(runner_class, "capture_model", _capture_model)
+    _RUNNER.wrap(_warmup_and_capture=_capture_graph, capture_model=_capture_model)
 
 
 @contextlib.contextmanager
@@ -42,13 +44,13 @@ def _capture_graph(
     stock: Callable[..., None],
     runner: Any,
     desc: Any,
-    cudagraph_runtime_mode: CUDAGraphMode,
+    cudagraph_runtime_mode: Any,
     *args: Any,
     **kwargs: Any,
 ) -> None:
     """The warm-up runs uncompiled too, so that nothing is built or tuned during the capture."""
     is_ours = (
-        cudagraph_runtime_mode == CUDAGraphMode.FULL
+        cudagraph_runtime_mode == _GRAPH_MODE.value.FULL
         and desc.uniform
         and desc.num_tokens <= decoder.MAX_TOKENS
     )
@@ -65,5 +67,5 @@ def _capture_model(stock: Callable[..., int], runner: Any) -> int:
             _logger.info("graft: %s is off: %s", reuse.NAME, reason)
         else:
             reuse.attach(runner)
-            report_in_use(reuse.NAME, "for steady decode steps")
+            report_ready(reuse.NAME, "for steady decode steps")
     return size

@@ -41,41 +41,58 @@ def gated_delta_decode(
     With `read_state_early`, the cache and `requests` are read while earlier kernels still run.
     That is safe in a CUDA graph in which nothing before this step writes them.
     """
-    tokens = qkvz.shape[0]
-    requests.check(tokens)
-    cache.check(weights, requests.slots.shape[1])
     out = output_for(qkvz, ba, weights, out)
-    params = _Params(
-        *map(address, (qkvz, ba, weights.conv, weights.a_log, weights.dt_bias, weights.norm)),
-        *map(address, (cache.conv, cache.state)),
-        *map(address, (requests.slots, requests.starts, requests.accepted, out)),
-        conv_slot_stride=cache.conv.stride(0),
-        state_slot_stride=cache.state.stride(0),
-        slot_count=min(len(cache.conv), len(cache.state)),
-        slots_stride=requests.slots.stride(0),
-        qkvz_stride=qkvz.stride(0),
-        tokens=tokens,
-        requests=requests.slots.shape[0],
-        max_tokens=requests.slots.shape[1],
-        key_heads=weights.key_heads,
-        value_heads=weights.value_heads,
-        shares=_shares(weights, requests),
-        lookahead=_lookahead(weights, requests),
-        read_state_early=read_state_early,
-        epsilon=weights.epsilon,
-    )
-    launch("gated_delta", params, qkvz.device)
+    Decode(qkvz, ba, weights, cache, out).launch(requests, qkvz.shape[0], read_state_early)
     return out
 
 
-def _shares(weights: GatedDeltaWeights, requests: Requests) -> int:
+class Decode:
+    """A launch with all that does not depend on the batch checked and filled in."""
+
+    def __init__(
+        self,
+        qkvz: torch.Tensor,
+        ba: torch.Tensor,
+        weights: GatedDeltaWeights,
+        cache: Cache,
+        out: torch.Tensor,
+    ) -> None:
+        output_for(qkvz, ba, weights, out)
+        cache.check(weights, 1)
+        self._device, self._cache = qkvz.device, cache
+        self._params = _Params(
+            *map(address, (qkvz, ba, weights.conv, weights.a_log, weights.dt_bias, weights.norm)),
+            *map(address, (cache.conv, cache.state)),
+            out=address(out),
+            conv_slot_stride=cache.conv.stride(0),
+            state_slot_stride=cache.state.stride(0),
+            slot_count=min(len(cache.conv), len(cache.state)),
+            qkvz_stride=qkvz.stride(0),
+            key_heads=weights.key_heads,
+            value_heads=weights.value_heads,
+            epsilon=weights.epsilon,
+        )
+
+    def launch(self, requests: Requests, tokens: int, read_state_early: bool = False) -> None:
+        """On the first `tokens` rows."""
+        requests.check(tokens)
+        p, slots = self._params, requests.slots
+        p.requests, p.max_tokens = slots.shape
+        self._cache.check_history(p.max_tokens)
+        p.slots, p.starts, p.accepted = map(address, (slots, requests.starts, requests.accepted))
+        p.slots_stride, p.tokens, p.read_state_early = slots.stride(0), tokens, read_state_early
+        count = multiprocessors(self._device)
+        p.shares, p.lookahead = _shares(p, count), _lookahead(p, count)
+        launch("gated_delta", p, self._device)
+
+
+def _shares(p: _Params, multiprocessors: int) -> int:
     """Blocks for each head. Past half of the SMs, they hold up the next projection's fetches."""
-    fits = 2 * weights.value_heads // weights.key_heads <= MAX_CLUSTER
-    blocks = 2 * weights.value_heads * len(requests.slots)
-    return 2 if fits and 2 * blocks <= multiprocessors(requests.slots.device) else 1
+    fits = 2 * p.value_heads // p.key_heads <= MAX_CLUSTER
+    blocks = 2 * p.value_heads * p.requests
+    return 2 if fits and 2 * blocks <= multiprocessors else 1
 
 
-def _lookahead(weights: GatedDeltaWeights, requests: Requests) -> int:
+def _lookahead(p: _Params, multiprocessors: int) -> int:
     """Two blocks fit on an SM. Where more follow, those two alone do not keep memory busy."""
-    count = multiprocessors(requests.slots.device)
-    return count if weights.value_heads * len(requests.slots) > 2 * count else 0
+    return multiprocessors if p.value_heads * p.requests > 2 * multiprocessors else 0

@@ -59,10 +59,9 @@ class Cache:
     state: torch.Tensor  # [slots, value heads, V, K]
 
     def check(self, weights: GatedDeltaWeights, tokens_per_request: int) -> None:
-        history = self.conv.shape[1]
+        self.check_history(tokens_per_request)
         require(
-            is_dense(self.conv[0], torch.bfloat16, history, weights.channels)
-            and history >= TAPS - 2 + tokens_per_request,
+            is_dense(self.conv[0], torch.bfloat16, self.conv.shape[1], weights.channels),
             "the conv state is not BF16 [slots, 3 + drafts, channels]",
         )
         require(
@@ -70,6 +69,12 @@ class Cache:
             f"the recurrent state is not FP32 [slots, value heads, {HEAD}, {HEAD}]",
         )
         require(is_aligned(self.conv) and is_aligned(self.state), "the state slots are misaligned")
+
+    def check_history(self, tokens_per_request: int) -> None:
+        require(
+            self.conv.shape[1] >= TAPS - 2 + tokens_per_request,
+            "the conv state is not BF16 [slots, 3 + drafts, channels]",
+        )
 
 
 @dataclass(frozen=True)

@@ -45,36 +45,55 @@ def gated_delta_prefill(
     """Updates the cache and returns [tokens, value heads * 128]. It writes only sequences' rows."""
     out = output_for(qkvz, ba, weights, out)
     sequences.check()
-    cache.check(weights, 1)
-    key_heads, value_heads, count = weights.key_heads, weights.value_heads, sequences.slots.numel()
-    chunks = qkvz.shape[0] // CHUNK + count
-    workspace_bytes = chunks * (key_heads * _KEY_BYTES + value_heads * _VALUE_BYTES)
-    workspace = qkvz.new_empty(workspace_bytes // qkvz.element_size())
-    checkpoints = sequences.checkpoints
-    params = _Params(
-        *map(address, (qkvz, ba, weights.conv, weights.a_log, weights.dt_bias, weights.norm)),
-        *map(address, (cache.conv, cache.state)),
-        *map(address, (sequences.starts, sequences.slots, sequences.resumes, sequences.rows)),
-        checkpoint_offsets=checkpoints and address(checkpoints.offsets),
-        checkpoint_slots=checkpoints and address(checkpoints.slots),
-        workspace=address(workspace),
-        out=address(out),
-        workspace_bytes=workspace_bytes,
-        conv_slot_stride=cache.conv.stride(0),
-        state_slot_stride=cache.state.stride(0),
-        slot_count=min(cache.conv.shape[0], cache.state.shape[0]),
-        slots_stride=sequences.slots.stride(0),
-        qkvz_stride=qkvz.stride(0),
-        sequences=count,
-        chunks=chunks,
-        key_heads=key_heads,
-        value_heads=value_heads,
-        prepare_blocks=_prepare_blocks(qkvz.device, value_heads),
-        lead=_LEAD,
-        epsilon=weights.epsilon,
-    )
-    launch("gated_delta_prefill", params, qkvz.device)
+    Prefill(qkvz, ba, weights, cache, out).launch(sequences, 0, qkvz.shape[0])
     return out
+
+
+class Prefill:
+    """A launch with all that does not depend on the batch checked and filled in."""
+
+    def __init__(
+        self,
+        qkvz: torch.Tensor,
+        ba: torch.Tensor,
+        weights: GatedDeltaWeights,
+        cache: Cache,
+        out: torch.Tensor,
+    ) -> None:
+        output_for(qkvz, ba, weights, out)
+        cache.check(weights, 1)
+        self._like_rows = qkvz.new_empty(0)
+        self._rows = [(x.data_ptr(), x.stride(0) * x.element_size()) for x in (qkvz, ba, out)]
+        self._params = _Params(
+            None,
+            None,
+            *map(address, (weights.conv, weights.a_log, weights.dt_bias, weights.norm)),
+            *map(address, (cache.conv, cache.state)),
+            conv_slot_stride=cache.conv.stride(0),
+            state_slot_stride=cache.state.stride(0),
+            slot_count=min(cache.conv.shape[0], cache.state.shape[0]),
+            qkvz_stride=qkvz.stride(0),
+            key_heads=weights.key_heads,
+            value_heads=weights.value_heads,
+            prepare_blocks=_prepare_blocks(qkvz.device, weights.value_heads),
+            lead=_LEAD,
+            epsilon=weights.epsilon,
+        )
+
+    def launch(self, sequences: Sequences, first: int, end: int) -> None:
+        """On the rows from `first` up to `end`. The caller has checked the sequences."""
+        p, checkpoints = self._params, sequences.checkpoints
+        p.qkvz, p.ba, p.out = (start + first * step for start, step in self._rows)
+        p.starts, p.slots = address(sequences.starts), address(sequences.slots)
+        p.resumes, p.rows = address(sequences.resumes), address(sequences.rows)
+        p.checkpoint_offsets = checkpoints and address(checkpoints.offsets)
+        p.checkpoint_slots = checkpoints and address(checkpoints.slots)
+        p.slots_stride, p.sequences = sequences.slots.stride(0), sequences.slots.numel()
+        p.chunks = (end - first) // CHUNK + p.sequences
+        p.workspace_bytes = p.chunks * (p.key_heads * _KEY_BYTES + p.value_heads * _VALUE_BYTES)
+        workspace = self._like_rows.new_empty(p.workspace_bytes // self._like_rows.element_size())
+        p.workspace = address(workspace)
+        launch("gated_delta_prefill", p, workspace.device)
 
 
 def _prepare_blocks(device: torch.device, value_heads: int) -> int:

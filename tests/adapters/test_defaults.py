@@ -1,0 +1,84 @@
+"""The defaults that we change: only where our kernels will run, and the user has set nothing."""
+
+import logging
+import os
+
+import pytest
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture
+def configure(tmp_path, monkeypatch):
+    """vLLM's own configuration of our model, as on a Hopper with the kernels compiled."""
+    from vllm.model_executor.models import config as _  # noqa: F401  It attaches the adapter.
+
+    from benchmarks.standalone import engine_config
+    from vllm_graft.adapters import defaults
+
+    seen = {}
+    set_defaults = defaults.set_defaults
+
+    def note(config):  # A CPU has no CUDA graphs, so vLLM goes on to clear these settings.
+        set_defaults(config)
+        seen.update(vars(config.compilation_config))
+
+    def graph_limits(**options):
+        seen.clear()
+        engine_config(tmp_path, False, {}, **{"enforce_eager": False} | options)
+        return tuple(
+            seen.get(f"max_{kind}")
+            for kind in ("prefill_cudagraph_capture_tokens", "decode_cudagraph_capture_requests")
+        )
+
+    monkeypatch.setattr(defaults, "check_machine", lambda: None)
+    monkeypatch.setattr(defaults, "set_defaults", note)
+    return graph_limits
+
+
+@pytest.mark.vllm(">=0.36.0")
+class TestGraphSizes:
+    def test_the_users_own_sizes_win(self, configure):
+        sizes = {"max_num_batched_tokens": 16384, "max_num_seqs": 1024}
+        assert configure(**sizes) == (8192, 512)
+        own = {"max_prefill_cudagraph_capture_tokens": 64}
+        assert configure(compilation_config=own, **sizes) == (64, 512)
+        assert configure(cudagraph_capture_sizes=[1, 2], **sizes) == (None, None)
+        assert configure(enforce_eager=True, **sizes) == (None, None)
+
+    def test_they_are_left_alone_where_our_kernels_will_not_run(self, configure):
+        assert configure(dtype="float32") == (None, None)
+        assert configure(compilation_config={"mode": 3}) == (None, None)
+
+
+def test_steps_with_prompts_get_graphs(configure, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    with caplog.at_level(logging.INFO, "vllm"):
+        for _ in range(2):
+            assert configure(max_num_batched_tokens=4000, max_num_seqs=24) == (4000, 24)
+    assert caplog.text.count("capture_tokens was not set, and is now 4000") == 1
+
+
+@pytest.mark.parametrize("chosen", [None, "1"])
+def test_fp8_weights_are_used_as_stored_unless_the_user_says_otherwise(
+    decoder, monkeypatch, chosen
+):
+    import torch
+    from vllm import envs
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from vllm_graft.adapters import binding, stored_weights
+
+    class Model(torch.nn.Module):
+        def __init__(self, vllm_config, prefix):
+            super().__init__()
+            self.rounds_again = envs.VLLM_USE_DEEP_GEMM_E8M0
+
+    environment = {name: text for name, text in os.environ.items() if "E8M0" not in name}
+    monkeypatch.setattr(os, "environ", environment)
+    if chosen:
+        environment[stored_weights.VARIABLE] = chosen
+    assert initialize_model(decoder.config, model_class=Model).rounds_again  # There is no Hopper.
+    monkeypatch.setattr(binding, "check_machine", lambda: None)
+    is_ours = decoder.config.quant_config is not None and not chosen
+    assert initialize_model(decoder.config, model_class=Model).rounds_again != is_ours
