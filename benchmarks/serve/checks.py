@@ -23,7 +23,7 @@ _SCHEMA = {
     "required": ["colour", "is_bright"],
     "additionalProperties": False,
 }
-_SCHEMA_TOKENS = 2000  # The grammar allows white space between any two parts.
+_SCHEMA_TOKENS = 800  # The grammar allows white space between any two parts.
 _IMAGE_SIDE, _PIXELS_A_TOKEN = 448, 32 * 32
 _QUESTION = {"role": "user", "content": "Name a colour, and say whether it is bright."}
 

@@ -83,11 +83,11 @@ def write_model(
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": "<|im_end|>",
             "pad_token": "<|endoftext|>",
-            "chat_template": _CHAT_TEMPLATE,
         },
     }
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
+    (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)
     _tokenizer(vocabulary, ids).save(str(folder / "tokenizer.json"))
     return folder
 

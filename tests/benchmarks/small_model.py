@@ -1,7 +1,7 @@
 """The benchmark's model, shrunk until a CPU that interprets Triton can serve it."""
 
 FLAGS = [
-    "--dtype=float16",  # The interpreter spoils the vision tower's arithmetic in BF16.
+    "--worker-extension-cls=tests.benchmarks.cpu_vision.Extension",
     "--enforce-eager",
     "--max-model-len=1024",
     "--max-num-seqs=4",
