@@ -2,49 +2,88 @@
 
 import http.client
 import os
+import shlex
+import socket
 import ssl
 import sys
-import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+import yaml
 
 VARIABLE = "GRAFT_HEALTH_URL"
 _TIMEOUT_SECONDS = 10
 _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+_UNIX = "+unix"  # As in http+unix://%2Frun%2Fvllm.sock/health
 
 
-def health_url(command: Sequence[str]) -> str | None:
-    """Where this `vllm serve` command line answers. None for a headless node, which does not."""
+def health_url(command: Sequence[str], folder: Path = Path()) -> str | None:
+    """Where this `vllm serve` command, run in `folder`, answers. None for a headless node."""
+    options = _options(command)
+    if "config" in options:
+        configured = yaml.safe_load((folder / options["config"]).read_bytes())
+        pairs = ((key, value) for key, value in dict(configured).items() if value)
+        options = {key.replace("_", "-"): str(value) for key, value in pairs} | options
+    if "headless" in options:
+        return None
+    scheme = "https" if "ssl-certfile" in options else "http"
+    if "uds" in options:
+        return f"{scheme}{_UNIX}://{quote(str(folder / options['uds']), safe='')}/health"
+    host = options.get("host", "")
+    host = _LOOPBACK_FOR.get(host, host)
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{options.get('port', 8000)}/health"
+
+
+def _options(command: Sequence[str]) -> dict[str, str]:
     options = {}
     for word, following in zip(command, [*command[1:], ""], strict=False):
         if word.startswith("--"):
-            name, equals, value = word.partition("=")
+            name, equals, value = word[2:].partition("=")
             options[name.replace("_", "-")] = value if equals else following
-    if "--headless" in options:
-        return None
-    host = options.get("--host", "")
-    host = _LOOPBACK_FOR.get(host, host)
-    scheme = "https" if "--ssl-certfile" in options else "http"
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{options.get('--port', 8000)}/health"
+    return options
+
+
+def url_of(process: int) -> str | None:
+    """The same for a running process, which may be a shell that was given the command as text."""
+    command: list[str] = []
+    for word in os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).split("\0"):
+        command += shlex.split(word) if " serve " in word else [word]
+    return health_url(command, Path(f"/proc/{process}/cwd"))
 
 
 def ask(url: str) -> None:
-    # The certificate is for the server's public name, and the request holds no secret.
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-    urllib.request.build_opener(*handlers).open(url, timeout=_TIMEOUT_SECONDS).close()
+    parts = urlsplit(url)
+    if parts.scheme.removesuffix(_UNIX) not in ("http", "https"):
+        raise ValueError(f"it must start with http://, https:// or http{_UNIX}://")
+    is_secure = parts.scheme.startswith("https")
+    if parts.scheme.endswith(_UNIX):
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(_TIMEOUT_SECONDS)
+        connection.sock.connect(unquote(parts.netloc))
+    else:
+        port = parts.port or (443 if is_secure else 80)
+        connection = http.client.HTTPConnection(parts.hostname or "", port, _TIMEOUT_SECONDS)
+        connection.connect()
+    if is_secure:
+        # The certificate is for the server's public name, and the request holds no secret.
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        connection.sock = tls.wrap_socket(connection.sock, server_hostname=connection.host)
+    connection.request("GET", parts._replace(scheme="", netloc="").geturl())
+    if (response := connection.getresponse()).status >= 400:
+        raise http.client.HTTPException(f"it answered {response.status} {response.reason}")
 
 
 def main() -> None:
-    url = os.environ.get(VARIABLE) or health_url(
-        os.fsdecode(Path("/proc/1/cmdline").read_bytes()).replace("\0", " ").split()
-    )
+    url = None
     try:
-        if url:
+        if url := os.environ.get(VARIABLE) or url_of(1):
             ask(url)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        sys.exit(f"{url}: {error}. If the server listens elsewhere, set {VARIABLE}.")
+    except (OSError, ValueError, TypeError, yaml.YAMLError, http.client.HTTPException) as error:
+        place = url or "the server's command"
+        sys.exit(f"{place}: {error}. If the server listens elsewhere, set {VARIABLE}.")
 
 
 if __name__ == "__main__":
