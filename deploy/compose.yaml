@@ -14,6 +14,8 @@ x-node: &node
   environment:
     VLLM_HOST_IP: ${OWN_ADDRESS:?set it to the address at which the other machine reaches this one}
     HF_HOME: /cache/huggingface
+    # Half an hour to download the weights and compile, as the image's health check allows.
+    VLLM_ENGINE_READY_TIMEOUT_S: "1800"
     # Passed on where they are set.
     HF_TOKEN:
     VLLM_API_KEY:
@@ -39,6 +41,7 @@ services:
       - --data-parallel-size=4
       - --tensor-parallel-size=4
       - --enable-expert-parallel
+      - --distributed-timeout-seconds=1800
       - --nnodes=2
       - --node-rank=0
       - --master-addr=${HEAD_ADDRESS:?set it to the address of the first machine}
@@ -51,6 +54,7 @@ services:
       - --data-parallel-size=4
       - --tensor-parallel-size=4
       - --enable-expert-parallel
+      - --distributed-timeout-seconds=1800
       - --nnodes=2
       - --node-rank=1
       - --master-addr=${HEAD_ADDRESS:?set it to the address of the first machine}

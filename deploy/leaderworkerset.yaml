@@ -27,6 +27,7 @@ spec:
               - --data-parallel-size=4
               - --tensor-parallel-size=4
               - --enable-expert-parallel
+              - --distributed-timeout-seconds=1800
               - --nnodes=2
               - --node-rank=0
               # It listens there, so it takes its address and not its name.
@@ -38,6 +39,8 @@ spec:
                     fieldPath: status.podIP
               - name: HF_HOME
                 value: /cache/huggingface
+              - name: VLLM_ENGINE_READY_TIMEOUT_S
+                value: "1800"
             # For HF_TOKEN and VLLM_API_KEY.
             envFrom: &secrets
               - secretRef:
@@ -46,7 +49,7 @@ spec:
             ports:
               - name: http
                 containerPort: 8000
-            # Half an hour to download the weights and compile.
+            # Half an hour to download the weights and compile. vLLM's two limits above match it.
             startupProbe:
               httpGet: &health
                 path: /health
@@ -88,6 +91,7 @@ spec:
               - --data-parallel-size=4
               - --tensor-parallel-size=4
               - --enable-expert-parallel
+              - --distributed-timeout-seconds=1800
               - --nnodes=2
               - --node-rank=$(LWS_WORKER_INDEX)
               - --master-addr=$(LWS_LEADER_ADDRESS)

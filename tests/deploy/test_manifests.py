@@ -24,6 +24,7 @@ WORKER_SET, SERVICE = yaml.safe_load_all((DEPLOY / "leaderworkerset.yaml").read_
 GROUP = WORKER_SET["spec"]["leaderWorkerTemplate"]
 PODS = [GROUP["leaderTemplate"], GROUP["workerTemplate"]]
 CONTAINERS = [pod["spec"]["containers"][0] for pod in PODS]
+HALF_AN_HOUR = 1800
 # What the user, the kubelet and the LeaderWorkerSet controller set on the second machine.
 VARIABLES = {
     **dict.fromkeys(("HEAD_ADDRESS", "OWN_ADDRESS", "VLLM_HOST_IP"), "127.0.0.1"),
@@ -110,6 +111,16 @@ def test_they_name_this_versions_image():
     assert set(images) == {f"vllm-graft:{VERSION}-vllm{DEFAULT_RELEASE}-h100"}
 
 
+def test_nothing_gives_up_before_the_half_hour_that_a_start_is_allowed():
+    probe, limit = CONTAINERS[0]["startupProbe"], "VLLM_ENGINE_READY_TIMEOUT_S"
+    assert probe["periodSeconds"] * probe["failureThreshold"] == HALF_AN_HOUR
+    assert "--start-period=30m" in (DEPLOY.parent / "Dockerfile").read_text()
+    for service in COMPOSE["services"].values():
+        assert service["environment"][limit] == str(HALF_AN_HOUR)
+    for container in CONTAINERS:
+        assert {"name": limit, "value": str(HALF_AN_HOUR)} in container["env"]
+
+
 def expanded(words):
     def value(found):
         return found["default"] or VARIABLES[found["name"]]
@@ -144,6 +155,7 @@ def test_vllm_makes_dp4_tp4_with_expert_parallelism_of_the_arguments(nodes, tmp_
         assert parsed.headless == (index > 0)
         assert (parallel.data_parallel_size, parallel.tensor_parallel_size) == (4, 4)
         assert parallel.enable_expert_parallel
+        assert parallel.distributed_timeout_seconds == HALF_AN_HOUR
         assert parallel.data_parallel_size_local * parallel.world_size == gpus
         engines += [
             parallel.data_parallel_rank + i for i in range(parallel.data_parallel_size_local)
