@@ -19,6 +19,31 @@ missing() { die "$1 is missing. On Debian or Ubuntu: sudo apt-get install $2"; }
 # need PROGRAM DEBIAN_PACKAGE
 need() { command -v "$1" >/dev/null || missing "$1" "$2"; }
 
+# Prints Debian's name for each package that `make run` and `make test` need and this machine lacks.
+missing_packages() {
+  command -v make >/dev/null || echo make
+  command -v g++ >/dev/null || echo g++
+  command -v flock >/dev/null || echo util-linux
+  if ! command -v python3 >/dev/null; then
+    printf '%s\n' python3 python3-dev python3-venv
+    return
+  fi
+  # vLLM does not run on 3.10, so there uv fetches a Python, which has its headers.
+  python3 -c 'import os, sys, sysconfig
+sys.version_info < (3, 11) or os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ||
+    echo python3-dev
+  python3 -c 'import ensurepip' 2>/dev/null || echo python3-venv
+}
+
+# Call it before anything is downloaded.
+check_system() {
+  local packages
+  packages=$(missing_packages | paste -sd' ')
+  [[ -z $packages ]] || missing "a system package" "$packages"
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    die "Python 3.10 or later is needed, and python3 is $(python3 --version)"
+}
+
 # A short name for whatever arrives on standard input.
 fingerprint() { sha256sum | cut -c1-12; }
 
@@ -65,11 +90,12 @@ install_bootstrap() {
   "$1/bin/python" -m pip install --quiet --requirement "$requirements/bootstrap.txt"
 }
 
-# from_conda_forge DIR PINS
+# from_conda_forge DIR PINS [OPTION...]
 from_conda_forge() {
   command -v micromamba >/dev/null ||
     die "micromamba is missing, and it installs $(paste -sd' ' "$2"): https://mamba.readthedocs.io"
-  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge --file "$2"
+  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    --file "$2" "${@:3}"
 }
 
 # Runs a module of the package straight from this checkout.

@@ -14,6 +14,7 @@ install_tools() {
   ln -s "$1/python/bin/python3" "$1/bin"
 }
 
+check_system
 use_bootstrap
 tools=$cache/official-tools-$(cat "$requirements"/official{,-conda}.txt | fingerprint)
 build_once "$tools" install_tools

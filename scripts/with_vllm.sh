@@ -30,24 +30,10 @@ prune() {
   done
 }
 
-# All that vLLM's environment needs of the system. It is checked before anything is downloaded.
-check_system() {
-  local headers
-  need python3 python3
-  need g++ g++
-  need flock util-linux
-  python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
-    die "Python 3.10 or later is needed, and python3 is $(python3 --version)"
-  # vLLM does not run on 3.10, so there uv fetches a Python, which has its headers.
-  headers=$(python3 -c 'import sys, sysconfig
-if sys.version_info >= (3, 11): print(sysconfig.get_path("include"))')
-  [[ -z $headers || -e $headers/Python.h ]] || missing "$headers/Python.h" python3-dev
-  device=$(python3 "$repo/scripts/harness/host.py")
-  [[ $device != cpu ]] || grep -qw avx2 /proc/cpuinfo ||
-    die "serving without a GPU needs an x86-64 CPU with AVX2"
-}
-
 check_system
+device=$(python3 "$repo/scripts/harness/host.py")
+[[ $device != cpu ]] || grep -qw avx2 /proc/cpuinfo ||
+  die "serving without a GPU needs an x86-64 CPU with AVX2"
 use_bootstrap
 home=$cache/checkouts/$release-$(tools_fingerprint <(echo "$repo"))
 mkdir -p "$cache/checkouts"

@@ -33,7 +33,7 @@ jobs:
       - name: Install the system packages
         run: |
           sudo apt-get update
-          sudo apt-get install --yes g++ libnuma-dev make python3-dev python3-venv
+          sudo apt-get install --yes make g++ python3 python3-dev python3-venv
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
       - name: List the images
