@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Problem:
-    """What is wrong, where, and the way out."""
+    """What is wrong, where, and the way out. `kit` is given only in a stack of several."""
 
     message: str
     hint: str
     change: str | None = None
     file: str | None = None
     hunk: int | None = None
+    kit: str | None = None
 
     def __str__(self) -> str:
         file = None if f"{self.change}".endswith(f"/{self.file}") else self.file
-        place = (self.change, file, f"hunk {self.hunk}" if self.hunk else None)
+        place = (self.kit, self.change, file, f"hunk {self.hunk}" if self.hunk else None)
         return ": ".join(part for part in (*place, self.message) if part)
 
 
@@ -30,10 +31,15 @@ class GraftError(Exception):
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems
 
-    def within(self, *, change: str | None = None, file: str | None = None) -> GraftError:
+    def within(
+        self, *, change: str | None = None, file: str | None = None, kit: str | None = None
+    ) -> GraftError:
         """The same error, with the place filled in where the raiser did not know it."""
         return type(self)(
-            *(replace(p, change=p.change or change, file=p.file or file) for p in self.problems)
+            *(
+                replace(p, change=p.change or change, file=p.file or file, kit=p.kit or kit)
+                for p in self.problems
+            )
         )
 
 

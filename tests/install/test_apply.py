@@ -245,7 +245,7 @@ def test_a_tree_without_metadata_takes_its_version_from_the_package(kit):
 
 
 @pytest.mark.parametrize(
-    ("state", "cause"), [('{"format": 2}', "has format 2"), ("[", "damaged"), (None, "is gone")]
+    ("state", "cause"), [('{"format": 3}', "has format 3"), ("[", "damaged"), (None, "is gone")]
 )
 def test_state_that_cannot_be_trusted_is_refused(kit, state, cause):
     kit.apply()

@@ -208,7 +208,7 @@ def test_an_upgrade_that_overwrites_a_crashed_tree_is_not_rolled_back(kit):
 @pytest.mark.parametrize(
     ("journal", "cause"),
     [
-        ('{"format": 2}', "has format 2"),
+        ('{"format": 3}', "has format 3"),
         ('{"format": 1, "steps": []}', "damaged"),
         ('{"format":1,"steps":[{"number":0,"path":"../a","sha256":"","existed":0}]}', "damaged"),
     ],

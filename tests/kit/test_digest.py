@@ -8,7 +8,7 @@ from vllm_graft.kit import digest_of, kit_digest, read_kit
 FILES = {
     "kit/patches/a.patch": "a",
     "kit/patches/b.patch": "b",
-    "kit/vendor_overrides/vllm/a.py": "a",
+    "kit/vendor_overrides/vllm/a.py": "from vllm._graft.kernels import attach",
     "package/runtime/a.py": "a",
 }
 
@@ -38,6 +38,21 @@ def digest(root, release="1.0") -> str:
 def test_changes_with_what_runs_and_nothing_else(tmp_path, path, content, covered):
     before = digest(write_files(tmp_path, FILES))
     assert (digest(write_files(tmp_path, {path: content})) != before) == covered
+
+
+@pytest.mark.parametrize(
+    ("override", "covered"),
+    [
+        ("A = 1", False),
+        ("from vllm._graft import run_stock  # noqa\nrun_stock(globals())", False),
+        ("from vllm._graft import run_stock, kernels", True),
+        ("from vllm import _graft", True),
+        ("import vllm_graft.kernels.moe", True),
+    ],
+)
+def test_covers_our_kernels_only_for_a_kit_that_can_load_them(tmp_path, override, covered):
+    before = digest(write_files(tmp_path, FILES | {"kit/vendor_overrides/vllm/a.py": override}))
+    assert (digest(write_files(tmp_path, {"package/kernels/a.cu": "new"})) != before) == covered
 
 
 def test_does_not_depend_on_where_the_kit_or_the_package_is(tmp_path):

@@ -16,8 +16,12 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0 if done, 1 if the kit or a check failed, 2 for bad usage."""
     args = parse(sys.argv[1:] if argv is None else list(argv))
-    given = {"--kit": args.kit, "--python": args.python, "--site": args.site}
-    options = [str(word) for option in given.items() if option[1] for word in option]
+    given = [
+        *(("--kit", kit) for kit in args.kits),
+        ("--python", args.python),
+        ("--site", args.site),
+    ]
+    options = [str(word) for option in given if option[1] for word in option]
     output = Output(as_json=args.json, options=options)
     takes_operands = args.command in ("add", "capture", "check", "rebase", "verify", "warm")
     again = "run the command again" if takes_operands else f"run `graft {args.command}`"

@@ -4,16 +4,36 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from pathlib import Path
 
 from vllm_graft import install as engine
 from vllm_graft.cli.output import DIM, Output
 from vllm_graft.errors import Problem, UsageError
 from vllm_graft.install.locate import rival_python
 from vllm_graft.kit import Kit, default_kit, read_kit
+from vllm_graft.kit.stack import SHIPPED, Stack, as_stack, read_stack
+
+
+def chosen_stack(args: Namespace) -> Stack:
+    return read_stack(args.kits or [default_kit()])
 
 
 def chosen_kit(args: Namespace) -> Kit:
+    """The last kit of the stack."""
     return read_kit((args.kit or default_kit()).resolve())
+
+
+def kits_below(args: Namespace) -> Stack:
+    return read_stack(args.kits[:-1])
+
+
+def folder_to_write(args: Namespace) -> Path:
+    """The last kit's folder, for a command that writes to it: never a fallback to ours."""
+    if args.kits[-1:] == [SHIPPED]:
+        fault = f"`graft {args.command}` writes to the last kit, and {SHIPPED} is graft's own"
+        raise UsageError(Problem(fault, "pass --kit DIR after it, with a kit of yours"))
+    root: Path = args.kit or Path.cwd()
+    return root.resolve()
 
 
 def chosen_install(args: Namespace, output: Output) -> engine.Install:
@@ -31,15 +51,20 @@ def chosen_install(args: Namespace, output: Output) -> engine.Install:
     return install
 
 
-def heading(output: Output, install: engine.Install, kit: Kit | None) -> None:
+def heading(output: Output, install: engine.Install, kit: Kit | Stack | None) -> None:
     output.line(f"vLLM {install.version} in {install.site}", DIM)
-    if kit:
-        output.line(f"Kit in {kit.root}", DIM)
+    layers = as_stack(kit).layers if kit else ()
+    for layer in layers:
+        output.line(f"Kit {f'{layer.name} ' if layers[1:] else ''}in {layer.kit.root}", DIM)
 
 
-def summary(install: engine.Install, kit: Kit | None, *, ok: bool) -> dict[str, object]:
+def summary(install: engine.Install, kit: Kit | Stack | None, *, ok: bool) -> dict[str, object]:
+    """`kit` is the last kit's folder, and `kits` has them all."""
     fields = {"site": str(install.site), "version": install.version, "release": install.release}
-    return {"ok": ok, **fields, **({"kit": str(kit.root)} if kit else {})}
+    if kit is None:
+        return {"ok": ok, **fields}
+    kits = [{"name": layer.name, "path": str(layer.kit.root)} for layer in as_stack(kit).layers]
+    return {"ok": ok, **fields, "kit": kits[-1]["path"], "kits": kits}
 
 
 def count(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_graft.authoring import kit_files
+from vllm_graft.cli.common import folder_to_write
 from vllm_graft.cli.output import Output
 from vllm_graft.errors import Problem, UsageError
 from vllm_graft.kit import is_kit
@@ -17,7 +18,7 @@ from vllm_graft.kit import is_kit
 @contextmanager
 def locked_kit_folder(args: Namespace, output: Output, *, may_create: bool) -> Iterator[Path]:
     """Never the shipped kit, and a new one only where --kit says."""
-    root = (args.kit or Path.cwd()).resolve()
+    root = folder_to_write(args)
     if not is_kit(root) and not (may_create and args.kit):
         hint = "pass --kit DIR" + (
             ", which starts a kit there if it has none" if may_create else ""

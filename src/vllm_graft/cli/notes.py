@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-_HUNK_NOTE = re.compile(r"(.+): hunk (\d+) (?:is (already there), .+|moved to line \d+ (\(.+\)))")
+from vllm_graft.install.notes import HunkNote, Present
+
 _LONGEST_RUN = 3
 
 
@@ -15,14 +15,16 @@ def condensed(notes: Sequence[str]) -> Iterator[str]:
 
     def kind(numbered: tuple[int, str]) -> object:
         index, note = numbered
-        found = _HUNK_NOTE.fullmatch(note)
-        return (found[1], int(found[2]) - index, found[3], found[4]) if found else index
+        if isinstance(note, HunkNote) and note.hunk:
+            return type(note), note.path, note.hunk - index, note.offset
+        return index
 
     for _, group in groupby(enumerate(notes), kind):
         run = [note for _, note in group]
-        first = _HUNK_NOTE.fullmatch(run[0])
-        if first and len(run) > _LONGEST_RUN:
-            fate = "are already there" if first[3] else f"moved {first[4]}"
-            yield f"{first[1]}: hunks {first[2]} to {int(first[2]) + len(run) - 1} {fate}"
+        first, last = run[0], run[-1]
+        if len(run) > _LONGEST_RUN and isinstance(first, HunkNote) and isinstance(last, HunkNote):
+            is_present = isinstance(first, Present)
+            fate = "are already there" if is_present else f"moved ({first.offset:+})"
+            yield f"{first.path}: hunks {first.hunk} to {last.hunk} {fate}"
         else:
             yield from run

@@ -10,12 +10,17 @@ from pathlib import Path
 from vllm_graft.cli import commands
 from vllm_graft.cli.output import Output
 from vllm_graft.cli.usage import Parser
+from vllm_graft.kit.stack import kit_folder
 
 _EXIT_STATUS = "Exit status: 0 done, 1 the kit does not fit or the check failed, 2 bad usage."
 _RELEASE = "a release, `latest`, a wheel, or a folder that holds vllm/"
 
 _EXAMPLES = {
-    "apply": ["--kit my-kit", "--dry-run --python /opt/venv/bin/python"],
+    "apply": [
+        "--kit my-kit",
+        "--kit @shipped --kit my-kit",
+        "--dry-run --python /opt/venv/bin/python",
+    ],
     "revert": ["--site /usr/local/lib/python3.12/dist-packages"],
     "pin": ["--kit my-kit", "--kit my-quilt-folder"],
     "status": ["--kit my-kit", "--url http://localhost:8000"],
@@ -41,6 +46,13 @@ class _Version(argparse.Action):
 
 
 def parse(words: list[str]) -> argparse.Namespace:
+    args = _parse(words)
+    args.kits = [*args.first_kits, *getattr(args, "kits", ())]
+    args.kit = kit_folder(args.kits[-1]) if args.kits else None
+    return args
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
     own = words[: words.index("--")] if "--" in words else words
     # argparse loses what follows `--` once an option has come after the model.
@@ -241,10 +253,14 @@ def _add_common_options(parser: argparse.ArgumentParser, default: str | None = N
     common = parser.add_argument_group("common options", argument_default=default)
     common.add_argument(
         "--kit",
+        # A command's own list would replace that of the options before it.
+        dest="kits" if default else "first_kits",
+        default=default or [],
+        action="append",
         metavar="DIR",
-        type=Path,
-        help="the kit (default: the current folder if it is one; a command that only reads the "
-        "kit falls back to the one shipped with graft)",
+        help="a kit, or @shipped for graft's own; repeat it to stack kits, and commands write to "
+        "the last (default: the kit that the current folder is in; a command that only reads the "
+        "kit falls back to @shipped)",
     )
     target = common.add_mutually_exclusive_group()
     target.add_argument(

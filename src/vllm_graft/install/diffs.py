@@ -10,6 +10,8 @@ from dataclasses import replace
 from vllm_graft.errors import GraftError, Problem, refusal
 from vllm_graft.install.hunks import REFRESH, Placement, apply_hunks
 from vllm_graft.install.moves import REPOINT, holders, holds, missing_target
+from vllm_graft.install.notes import Moved as Moved
+from vllm_graft.install.notes import Present as Present
 from vllm_graft.install.targets import Targets, require_patchable
 from vllm_graft.install.tree import File, Overlay
 from vllm_graft.kit import Diff
@@ -21,14 +23,6 @@ from vllm_graft.runtime.layout import kept_path
 _MOST_SEARCHES = 5
 _MOST_COMMITS_UNDONE = 50
 _LONG_LINE = 100
-
-
-class Present(str):
-    """A note that the tree already had a part of the diff. `graft check` goes by the type."""
-
-
-class Moved(str):
-    """A note that a hunk was found at another line."""
 
 
 def lay_diff(
@@ -120,9 +114,8 @@ class _Editor:
     def _note_landed(self, edit: FileEdit) -> None:
         path = self._targets.of(edit)
         for number in range(1, len(edit.hunks) + 1):
-            self.notes.append(
-                Present(f"{path}: hunk {number} is already there, with later commits")
-            )
+            text = f"{path}: hunk {number} is already there, with later commits"
+            self.notes.append(Present(text, path or "", number))
 
     def apply(self, edit: FileEdit) -> None:
         source = None
@@ -166,9 +159,8 @@ class _Editor:
             raise self._with_new_home(error, edit, path, file) from None
         self.tree.changed[landing] = File(data, _mode(file.mode, edit))
         for number, place in enumerate(placements, start=1):
-            if remark := _remark(place, edit.hunks[number - 1].counted):
-                kind = Present if place.present else Moved if place.offset else str
-                self.notes.append(kind(f"{path}: hunk {number} {remark}"))
+            if note := _note(path, number, place, edit.hunks[number - 1].counted):
+                self.notes.append(note)
 
     def _create(self, edit: FileEdit, path: str) -> None:
         data, _ = apply_hunks(b"", edit.hunks)
@@ -177,13 +169,13 @@ class _Editor:
             mode = existing.mode if existing else File(data).mode
             self.tree.changed[path] = File(data, _mode(mode, edit))
         elif existing.data == data:
-            self.notes.append(Present(f"{path}: the new file is already there"))
+            self.notes.append(Present(f"{path}: the new file is already there", path))
         else:
             raise refusal("the diff adds this file, but it exists with other content", REFRESH)
 
     def _delete(self, edit: FileEdit, path: str) -> None:
         if self.tree.read(path) is None and self._is_gone(edit, path):
-            self.notes.append(Present(f"{path}: the deleted file is already gone"))
+            self.notes.append(Present(f"{path}: the deleted file is already gone", path))
             return
         file = self._removable(edit, path)
         if apply_hunks(file.data, edit.hunks)[0]:
@@ -195,7 +187,7 @@ class _Editor:
         if self.tree.read(path):
             if self.tree.read(source) or edit.copies:
                 raise refusal(f"the diff makes this file from {source}, but it exists", REFRESH)
-            self.notes.append(Present(f"{path}: the rename is already there"))
+            self.notes.append(Present(f"{path}: the rename is already there", path))
         else:
             file = self._removable(edit, source)
             self.tree.changed[path] = File(file.data, file.mode)
@@ -258,9 +250,13 @@ def _mode(mode: int, edit: FileEdit) -> int:
     return mode | (mode & 0o444) >> 2 if edit.executable else mode & ~0o111
 
 
-def _remark(place: Placement, counted: bool) -> str | None:
+def _note(path: str, number: int, place: Placement, counted: bool) -> str | None:
+    hunk, line = f"{path}: hunk {number}", place.start + 1
     if place.present:
-        return f"is already there, at line {place.start + 1}"
+        return Present(f"{hunk} is already there, at line {line}", path, number)
     if not counted:
-        return f"has no valid line counts; its context is at line {place.start + 1}"
-    return f"moved to line {place.start + 1} ({place.offset:+})" if place.offset else None
+        text = f"{hunk} has no valid line counts; its context is at line {line}"
+        return Moved(text, path) if place.offset else text
+    if place.offset:
+        return Moved(f"{hunk} moved to line {line} ({place.offset:+})", path, number, place.offset)
+    return None

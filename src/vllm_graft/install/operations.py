@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,42 +11,48 @@ from vllm_graft.errors import GraftError, Problem, refusal
 from vllm_graft.install import transaction
 from vllm_graft.install.loader import require_unhooked
 from vllm_graft.install.locate import Install
-from vllm_graft.install.plan import Plan, plan_kit
+from vllm_graft.install.plan import Plan, plan_stack
 from vllm_graft.install.snapshot import Snapshot
 from vllm_graft.install.state import AppliedChange
 from vllm_graft.install.steps import Step, steps_to
 from vllm_graft.kit import Kit
-from vllm_graft.kit.lock import read_pins
+from vllm_graft.kit.stack import Stack, as_stack, counterparts
 
 Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`plan` is None for a revert. `removed` are the changes that left the install."""
+    """`plan` is None for a revert. `removed` are the changes that left the install.
+
+    `earlier_kits` are the names of the kits that it held before.
+    """
 
     plan: Plan | None
     removed: list[AppliedChange]
     changed: bool
+    earlier_kits: Sequence[str] = ()
 
 
 def apply(
-    install: Install, kit: Kit, warn: Warn, *, dry_run: bool = False, force: bool = False
+    install: Install, kit: Kit | Stack, warn: Warn, *, dry_run: bool = False, force: bool = False
 ) -> Outcome:
     """Bring the install to exactly stock + `kit`, or change nothing."""
     opened = reading(install, warn) if dry_run else _writing(install, warn, force=force)
     with opened as snapshot:
         if not force:
             _require_no_edits(snapshot, "apply")
-        plan = plan_kit(kit, read_pins(kit.root), snapshot, install.release)
+        plan = plan_stack(as_stack(kit), snapshot, install.release)
         touched = {*plan.files, *(path for change in plan.changes for path in change.files)}
         for path in filter(snapshot.differs_from_wheel, sorted(touched)):
             warn(f"{path} is not as vLLM's wheel shipped it; it is taken as stock")
         steps = steps_to(snapshot, plan)
         if not dry_run:
             _commit(install, steps, "apply")
-        kept = {change.name for change in plan.changes}
-        return Outcome(plan, [c for c in _changes_in(snapshot) if c.name not in kept], bool(steps))
+        kits = counterparts(_kits_in(snapshot), plan.kits)
+        kept = {(change.kit, change.name) for change in plan.changes}
+        removed = [c for c in _changes_in(snapshot) if (kits.get(c.kit), c.name) not in kept]
+        return Outcome(plan, removed, bool(steps), _kits_in(snapshot))
 
 
 def revert(install: Install, warn: Warn, *, force: bool = False) -> Outcome:
@@ -56,7 +62,7 @@ def revert(install: Install, warn: Warn, *, force: bool = False) -> Outcome:
             _require_no_edits(snapshot, "revert")
         steps = steps_to(snapshot, None)
         _commit(install, steps, "revert")
-        return Outcome(None, _changes_in(snapshot), bool(steps))
+        return Outcome(None, _changes_in(snapshot), bool(steps), _kits_in(snapshot))
 
 
 @contextmanager
@@ -96,6 +102,10 @@ def _writing(install: Install, warn: Warn, *, force: bool) -> Iterator[Snapshot]
 
 def _changes_in(snapshot: Snapshot) -> list[AppliedChange]:
     return snapshot.state.changes if snapshot.state and not snapshot.reinstalled else []
+
+
+def _kits_in(snapshot: Snapshot) -> Sequence[str]:
+    return snapshot.state.kits if snapshot.state else ()
 
 
 def _require_no_edits(snapshot: Snapshot, command: str) -> None:

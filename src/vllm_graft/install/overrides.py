@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import count
 
 from vllm_graft.errors import refusal
 from vllm_graft.install.lines import split_lines
@@ -53,25 +54,50 @@ def new_file_notes(stock: Tree, override: Override) -> list[str]:
     return [f"it adds a file much like {twin}: was it meant to replace that?" for twin in twins[:1]]
 
 
+def pins_by_path(pins: Pins) -> dict[str, Pins]:
+    """Each file's own pins, so that no override has to go through those of all the others."""
+    grouped: dict[str, Pins] = {}
+    for key, sha256 in pins.items():
+        grouped.setdefault(key[1], {})[key] = sha256
+    return grouped
+
+
 def lay_override(tree: Overlay, override: Override, release: str, pins: Pins) -> list[str]:
-    """Change `tree`, and return notes for the user."""
+    """Change `tree`, and return notes for the user.
+
+    An extending override goes on top of what earlier kits have made of the file.
+    """
     path = override.target
-    stock = replaced_file(tree, override, pins)
-    if stock is None:
-        notes = new_file_notes(tree, override)
+    current = replaced_file(tree, override, pins)
+    if current is None:
         tree.changed[path] = File(override.content)
-        return notes
-    pin = pins.get((release, path))
-    if pin is None:
-        fault = f"{LOCK_FILE} has no pin for this file on vLLM {release}"
+        return new_file_notes(tree.stock, override)
+    source = tree.read(kept_path(path)) or current
+    _require_pinned(override, release, pins, tree.stock.read(path) or source, source)
+    tree.changed[path] = File(override.content, current.mode)
+    if extends_stock(override):
+        places = (kept_path(path, depth) for depth in count())
+        kept = next(place for place in places if not tree.read(place))
+        tree.changed[kept] = File(current.data, current.mode)
+    return []
+
+
+def _require_pinned(
+    override: Override, release: str, pins: Pins, stock: File, source: File
+) -> None:
+    """The hash decides: a pin holds on every build that has the same file."""
+    path = override.target
+    known = {pinned: sha256 for (pinned, file), sha256 in pins.items() if file == path}
+    if stock.sha256 in known.values() or source.sha256 in known.values():
+        return
+    if release not in known:
+        others = f", where it is not as on {', '.join(known)}" if known else ""
+        fault = f"{LOCK_FILE} has no pin for this file on vLLM {release}{others}"
         raise refusal(fault, "check that the override suits it, then run `graft pin`", file=path)
-    if pin != stock.sha256 and stock.data != override.content:
+    if stock.data != override.content:
+        hashes = f"{known[release][:12]}, now {stock.sha256[:12]}"
         raise refusal(
-            f"the stock file has changed since it was pinned ({pin[:12]}, now {stock.sha256[:12]})",
+            f"the stock file has changed since it was pinned ({hashes})",
             "bring the override up to date with it, then run `graft pin`",
             file=path,
         )
-    tree.changed[path] = File(override.content, stock.mode)
-    if extends_stock(override):
-        tree.changed[kept_path(path)] = File(stock.data, stock.mode)
-    return []

@@ -8,12 +8,15 @@ from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.durable import replace_file
 from vllm_graft.install.locate import Install
 from vllm_graft.install.operations import Warn, reading
-from vllm_graft.install.overrides import new_file_notes, replaced_file
+from vllm_graft.install.overrides import new_file_notes, pins_by_path, replaced_file
+from vllm_graft.install.plan import beneath
 from vllm_graft.install.snapshot import Snapshot
+from vllm_graft.install.tree import Overlay, Tree
 from vllm_graft.kit import Kit, Override
 from vllm_graft.kit.folders import PATCHES_DIR, is_kit
 from vllm_graft.kit.lock import LOCK_FILE, Pins, format_pins, read_pins
 from vllm_graft.kit.series import SERIES_FILE
+from vllm_graft.kit.stack import Stack, as_stack
 from vllm_graft.kit.text import encode
 
 
@@ -26,17 +29,26 @@ class Pinned:
     state: str
 
 
-def pin(install: Install, kit: Kit, warn: Warn) -> list[Pinned]:
-    """Pin the installed release's stock files, patched or not. Other releases keep their pins."""
+def pin(install: Install, kit: Kit | Stack, warn: Warn) -> list[Pinned]:
+    """Pin the installed release's stock files, patched or not. Other releases keep their pins.
+
+    Of a stack, the last kit is pinned. It may extend a file that an earlier one adds.
+    """
+    below, kit = as_stack(kit).below, as_stack(kit).top
     release = install.release
     old = read_pins(kit.root)
     before = {path: sha256 for (pinned, path), sha256 in old.items() if pinned == release}
     after: dict[str, str] = {}
     problems: list[Problem] = []
     with reading(install, warn) as stock:
+        tree, by_path = Overlay(stock), pins_by_path(old)
+        if below.layers:
+            lower = beneath(below, stock, release).changed
+            tree.changed = {path: file for path, file in lower.items() if not stock.read(path)}
         for override in (c for c in kit.changes_for(release) if isinstance(c, Override)):
+            own = by_path.get(override.target, {})
             try:
-                if sha256 := _stock_hash(stock, override, old, warn):
+                if sha256 := _stock_hash(stock, tree, override, own, warn):
                     after[override.target] = sha256
             except GraftError as error:
                 problems += error.within(change=override.name).problems
@@ -56,10 +68,12 @@ def pin(install: Install, kit: Kit, warn: Warn) -> list[Pinned]:
     ]
 
 
-def _stock_hash(stock: Snapshot, override: Override, pins: Pins, warn: Warn) -> str | None:
+def _stock_hash(
+    stock: Snapshot, tree: Tree, override: Override, pins: Pins, warn: Warn
+) -> str | None:
     """That of the file which the override replaces, if it replaces one."""
     path = override.target
-    replaced = replaced_file(stock, override, pins)
+    replaced = replaced_file(tree, override, pins)
     if replaced is None:
         for note in new_file_notes(stock, override):
             warn(f"{override.name}: {note}")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_graft.errors import refusal
+from vllm_graft.install import notes
 from vllm_graft.install.record import Displaced
 from vllm_graft.install.tree import File
-from vllm_graft.runtime.layout import ORIGINALS_DIR, STATE_FILE, STATE_FORMAT
+from vllm_graft.runtime.layout import ORIGINALS_DIR, READABLE_FORMATS, STATE_FILE, STATE_FORMAT
 
 REINSTALL = "run `pip install --force-reinstall --no-deps` on this vLLM, then `graft apply`"
 
@@ -44,26 +46,32 @@ class ManagedFile:
 
 @dataclass(frozen=True)
 class AppliedChange:
-    """A change of the kit, the files that it reached, and what the user should know about it."""
+    """A change of one `kit`, the files that it reached, and what the user should know about it."""
 
     name: str
     form: str
     sha256: str
     files: list[str]
     notes: list[str]
+    kit: str = ""
 
 
 @dataclass(frozen=True)
 class State:
+    """`kits` are the names of the stack's kits. Format 1 has one kit, without a name."""
+
     release: str
     digest: str
     changes: list[AppliedChange]
     files: dict[str, ManagedFile]
     displaced_rows: Displaced
     sources: dict[str, str]
+    kits: Sequence[str] = ("",)
 
     def __bytes__(self) -> bytes:
-        return json.dumps({"format": STATE_FORMAT, **vars(self)}, default=vars).encode() + b"\n"
+        changes = [vars(c) | {"notes": list(map(notes.stored, c.notes))} for c in self.changes]
+        fields = {"format": STATE_FORMAT, **vars(self), "changes": changes}
+        return json.dumps(fields, default=vars).encode() + b"\n"
 
     @classmethod
     def parse(cls, data: bytes) -> State:
@@ -73,13 +81,17 @@ class State:
             state = cls(
                 release=fields["release"],
                 digest=fields["digest"],
-                changes=[AppliedChange(**change) for change in fields["changes"]],
+                changes=[
+                    AppliedChange(**change | {"notes": list(map(notes.restored, change["notes"]))})
+                    for change in fields["changes"]
+                ],
                 files={
                     path: ManagedFile(file["stock"] and Original(**file["stock"]), file["applied"])
                     for path, file in fields["files"].items()
                 },
                 displaced_rows=[(index, row) for index, row in fields["displaced_rows"]],
                 sources=fields.get("sources", {}),
+                kits=list(fields.get("kits", [""])),
             )
             state._check()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -92,6 +104,8 @@ class State:
         numbers = [index for index, _ in self.displaced_rows]
         for change in self.changes:
             texts += [change.name, change.form, change.sha256, *change.files, *change.notes]
+        if not {change.kit for change in self.changes} <= set(map(str, self.kits)):
+            raise ValueError
         for path, file in self.files.items():
             checked_path(path)
             if file.stock is not None:
@@ -112,9 +126,9 @@ def checked_path(path: str) -> str:
 
 
 def require_format(found: object, path: str) -> None:
-    if found != STATE_FORMAT:
+    if found not in READABLE_FORMATS:
         raise refusal(
-            f"it has format {found}, and this version of graft reads format {STATE_FORMAT}",
+            f"it has format {found}, and this version of graft reads none after {STATE_FORMAT}",
             "run `graft revert` with the version of graft that applied the kit",
             file=path,
         )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_graft.install import transaction
 from vllm_graft.install.locate import Install
 from vllm_graft.install.operations import Warn, lock, take_snapshot
 from vllm_graft.install.snapshot import Snapshot
-from vllm_graft.install.state import AppliedChange
+from vllm_graft.install.state import State
 from vllm_graft.kit import Change, Kit, digest_of
+from vllm_graft.kit.left_out import LeftOut, left_out
+from vllm_graft.kit.stack import Layer, Stack, as_stack, counterparts
 from vllm_graft.runtime.layout import module_name
 
 
@@ -24,6 +26,7 @@ class ChangeStatus:
     notes: list[str]
     kind: str = ""
     summary: str = ""
+    kit: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,47 +40,58 @@ class FileStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """`state` is `applied`, `stock`, `outdated`, `modified` or `interrupted`."""
+    """`state` is `applied`, `stock`, `outdated`, `modified` or `interrupted`.
+
+    `applied_kits` are the names of the kits that the install holds.
+    """
 
     state: str
     digest: str | None
     kit_digest: str
     changes: list[ChangeStatus]
     files: list[FileStatus]
+    applied_kits: list[str] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
-def status(install: Install, kit: Kit, warn: Warn) -> Status:
-    kit_digest = digest_of(kit, install.release)
-    wanted = kit.changes_for(install.release)
+def status(install: Install, kit: Kit | Stack, warn: Warn) -> Status:
+    stack = as_stack(kit)
+    kit_digest = digest_of(stack, install.release)
+    wanted, unused = stack.changes_for(install.release), left_out(stack, install.release)
     with lock(install, warn, shared=True):
         if transaction.is_interrupted(install.site):
             return Status("interrupted", None, kit_digest, [], [])
         snapshot = take_snapshot(install)
-        if snapshot.state is None or snapshot.reinstalled:
+        applied = None if snapshot.reinstalled else snapshot.state
+        changes = _compare(stack, wanted, applied)
+        if applied is None:
             if snapshot.managed:
                 warn("vLLM was reinstalled over a kit, and some of that kit's files are left")
-            return Status("stock", None, kit_digest, _compare(wanted, []), [])
+            return Status("stock", None, kit_digest, changes, [], [], unused)
         files = _files(snapshot)
-    digest = snapshot.state.digest
     if any(file.state != "ok" for file in files):
         state = "modified"
     else:
-        state = "applied" if digest == kit_digest else "outdated"
-    return Status(state, digest, kit_digest, _compare(wanted, snapshot.state.changes), files)
+        state = "applied" if applied.digest == kit_digest else "outdated"
+    return Status(state, applied.digest, kit_digest, changes, files, list(applied.kits), unused)
 
 
-def _compare(wanted: tuple[Change, ...], applied: list[AppliedChange]) -> list[ChangeStatus]:
-    remaining = {change.name: change for change in applied}
+def _compare(
+    stack: Stack, wanted: list[tuple[Layer, Change]], applied: State | None
+) -> list[ChangeStatus]:
+    kits = counterparts(applied.kits if applied else (), stack.names)
+    remaining = {(kits.get(c.kit, c.kit), c.name): c for c in (applied.changes if applied else ())}
     rows = []
-    for change in wanted:
-        found = remaining.pop(change.name, None)
+    for layer, change in wanted:
+        found = remaining.pop((layer.name, change.name), None)
         state = (
             "pending" if not found else "applied" if found.sha256 == change.sha256 else "changed"
         )
         files, notes = (found.files, found.notes) if found else ([], [])
-        kind, summary = change.header.kind, change.header.summary
-        rows.append(ChangeStatus(change.name, change.form, state, files, notes, kind, summary))
-    return rows + [ChangeStatus(c.name, c.form, "removed", c.files, []) for c in remaining.values()]
+        about = (change.header.kind, change.header.summary, layer.name)
+        rows.append(ChangeStatus(change.name, change.form, state, files, notes, *about))
+    gone = remaining.values()
+    return rows + [ChangeStatus(c.name, c.form, "removed", c.files, [], kit=c.kit) for c in gone]
 
 
 def _files(snapshot: Snapshot) -> list[FileStatus]:

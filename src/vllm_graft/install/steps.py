@@ -59,7 +59,9 @@ def _our_files(snapshot: Snapshot, plan: Plan) -> dict[str, File | None]:
             originals[original.saved_at] = File(stock.data)
         managed[path] = ManagedFile(original, sha256_of(file))
     displaced = snapshot.stock_record.rows_of(files)
-    state = State(plan.release, plan.digest, plan.changes, managed, displaced, plan.sources)
+    state = State(
+        plan.release, plan.digest, plan.changes, managed, displaced, plan.sources, plan.kits
+    )
     return files | originals | {STATE_FILE: File(bytes(state))}
 
 

@@ -8,8 +8,9 @@ import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from vllm_graft.errors import refusal
 
@@ -95,16 +96,45 @@ class Disk:
             return File(stream.read(), stat.S_IMODE(status.st_mode), status.st_mtime_ns, link)
 
 
+class FolderIndex:
+    """Finds the keys below a folder in a mapping that grows, without going through them all."""
+
+    def __init__(self) -> None:
+        self._below: dict[str, list[str]] = {}
+        self._keys: list[str] = []
+        self._source: object = None
+
+    def below(self, files: dict[str, Any], folder: str) -> list[str]:
+        known = len(self._keys)
+        newest = list(islice(reversed(files), max(len(files) - known, -1) + 1))
+        if files is not self._source or (known and newest[-1:] != self._keys[-1:]):
+            self._below, self._keys, self._source, added = {}, [], files, list(files)
+        else:
+            added = newest[: len(files) - known][::-1]
+        self._keys += added
+        for path in added:
+            parent = path
+            while parent := parent.rpartition("/")[0]:
+                self._below.setdefault(parent, []).append(path)
+        return self._below.get(folder, [])
+
+
 class Overlay:
     """A tree with some files replaced or, as None, removed."""
 
     def __init__(self, base: Tree) -> None:
         self.base = base
         self.changed: dict[str, File | None] = {}
+        self._index = FolderIndex()
+
+    @property
+    def stock(self) -> Tree:
+        """The tree under every overlay."""
+        return self.base.stock if isinstance(self.base, Overlay) else self.base
 
     def read(self, path: str) -> File | None:
         return self.changed[path] if path in self.changed else self.base.read(path)
 
     def paths(self, folder: str = "vllm") -> Iterable[str]:
         yield from (path for path in self.base.paths(folder) if path not in self.changed)
-        yield from (p for p, file in self.changed.items() if file and p.startswith(f"{folder}/"))
+        yield from (p for p in self._index.below(self.changed, folder) if self.changed[p])

@@ -4,11 +4,11 @@ import functools
 import hashlib
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from .layout import JOURNAL_FILE, STATE_FILE, STATE_FORMAT, module_name
+from .layout import JOURNAL_FILE, READABLE_FORMATS, STATE_FILE, module_name
 from .refusal import refuse
 
 SITE = Path(__file__).absolute().parents[2]
@@ -17,13 +17,17 @@ SITE = Path(__file__).absolute().parents[2]
 
 @dataclass(frozen=True)
 class Identity:
-    """`files` has each managed file's hash, or None if deleted; `sources`, those of vllm_graft."""
+    """`files` has each managed file's hash, or None if deleted; `sources`, those of vllm_graft.
+
+    `kits` has the changes again, by the name of the kit that they are from, in the stack's order.
+    """
 
     digest: str
     release: str
     changes: tuple[str, ...]
     files: dict[str, str | None]
     sources: dict[str, str]
+    kits: dict[str, list[str]] = field(default_factory=dict)
 
     @functools.cached_property
     def modules(self) -> dict[str, str]:
@@ -45,11 +49,15 @@ def verify_tree(site: Path, who: str | None = None) -> Identity:
         refuse(reason, run_graft("apply", site), who)
     try:
         state = json.loads((site / STATE_FILE).read_bytes())
-        if state["format"] != STATE_FORMAT:
+        if state["format"] not in READABLE_FORMATS:
             raise ValueError(f"format {state['format']}")
         files = {p: f["applied"] for p, f in state["files"].items() if not p.endswith(".pyc")}
         names = tuple(change["name"] for change in state["changes"])
-        kit = Identity(state["digest"], state["release"], names, files, state.get("sources", {}))
+        kits: dict[str, list[str]] = {name: [] for name in state.get("kits", [""])}
+        for change in state["changes"]:
+            kits[change.get("kit", "")].append(change["name"])
+        sources = state.get("sources", {})
+        kit = Identity(state["digest"], state["release"], names, files, sources, kits)
     except (OSError, ValueError, LookupError, TypeError) as error:
         fault = f"{STATE_FILE} cannot be read ({error})"
     else:

@@ -1,6 +1,11 @@
 """Where graft keeps things in an install. Paths are relative to the folder that holds `vllm/`."""
 
-STATE_FORMAT = 1
+from .extension import KEPT_SUFFIX as KEPT_SUFFIX
+from .extension import kept_path as kept_path
+
+STATE_FORMAT = 2
+# Format 2 only adds fields, to the state and to the journal.
+READABLE_FORMATS = (1, STATE_FORMAT)
 
 RUNTIME_DIR = "vllm/_graft"
 STATE_FILE = f"{RUNTIME_DIR}/state.json"
@@ -12,14 +17,6 @@ JOURNAL_FILE = f"{TRANSACTION_DIR}/journal.json"
 
 # On a server. Under /v1, so that vLLM's API key guards it.
 ROUTE = "/v1/graft"
-
-# The extra dot makes the name one that no import statement can reach.
-KEPT_SUFFIX = ".stock.py"
-
-
-def kept_path(module_path: str) -> str:
-    """Where the stock source of an overridden module is kept."""
-    return module_path.removesuffix(".py") + KEPT_SUFFIX
 
 
 def module_name(path: str) -> str | None:

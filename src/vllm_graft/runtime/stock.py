@@ -3,23 +3,15 @@
 import os
 from typing import Any
 
+from .extension import run_beneath
 from .identity import SITE, read_verified
-from .layout import kept_path
 
 
 def run_stock(namespace: dict[str, Any]) -> None:
     """Run the stock module's source in an override's namespace: `run_stock(globals())`.
 
+    If an earlier kit of the stack extends the module too, this runs that kit's override.
     `__file__` then names the kept stock file, where `inspect` and vLLM's docstring help look for
     the source of its classes. `__spec__.origin` still names the override.
     """
-    kept = kept_path(namespace["__spec__"].origin)
-    try:
-        source = read_verified(os.path.relpath(kept, SITE))
-    except FileNotFoundError:
-        raise RuntimeError(
-            f"{namespace['__name__']} is an override, but its stock file {kept} is missing. "
-            "Install overrides with `graft apply`, not by copying them."
-        ) from None
-    namespace["__file__"] = kept
-    exec(compile(source, kept, "exec", dont_inherit=True), namespace)
+    run_beneath(namespace, lambda path: read_verified(os.path.relpath(path, SITE)))
