@@ -72,11 +72,11 @@ class _Asker:
         asking = asyncio.gather(*(self.ask(prompt, tokens=tokens) for prompt in prompts))
         halfway = made + len(prompts) * tokens // 2
         while not asking.done() and await self.count("generation_tokens_total") < halfway:
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
         await self.client.post("/reset_prefix_cache?reset_running_requests=true")
         gaps = [await self.gap(*answer) for answer in await asking]
         preemptions = await self.count("num_preemptions_total") - before
-        return {"requests": preemptions, "gap": statistics.fmean(gaps)}
+        return {"requests": preemptions, "gap": round(statistics.fmean(gaps), 4)}
 
 
 def _distance(one: list[float], other: list[float]) -> float:

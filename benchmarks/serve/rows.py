@@ -82,7 +82,9 @@ async def trace(client: Client, row: Row) -> dict[str, Any]:
             sending.result()
     finally:
         sending.cancel()
-    return await client.call_worker("finish_trace")
+    if summary := await client.call_worker("finish_trace"):
+        return summary
+    raise RowError("the profiler recorded no step")
 
 
 async def _prepare(client: Client, row: Row) -> None:
