@@ -84,9 +84,17 @@ def prefill(options: argparse.Namespace) -> dict[str, Any]:
     return {"gated_delta": rows}
 
 
+def sampling(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks import sampling
+
+    rows = list(sampling.measure_sampling(options.batches, options.drafts))
+    print(report.formatted_table(sampling.COLUMNS, rows))
+    return {"sampling": rows}
+
+
 _COMMANDS = {
     job.__name__: job
-    for job in (decode, sweep, serve, accuracy, monomoe, experts, prefill, tune, takeover)
+    for job in (decode, sweep, serve, accuracy, monomoe, experts, prefill, sampling, tune, takeover)
 }
 
 
@@ -103,6 +111,7 @@ def _parse() -> argparse.Namespace:
         "with --batches, `vllm bench serve`; "
         "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
         "experts: the MoE block at large batch; prefill: a gated-delta layer's prefill; "
+        "sampling: from the logits to the tokens; "
         "tune: rewrite this card's launch settings; takeover: rewrite its table of the BF16 "
         "batches that we take from FlashInfer. `start`, given first, times the first start.",
     )

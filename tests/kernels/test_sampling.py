@@ -15,7 +15,7 @@ SETTINGS = {
     "greedy-penalised": {"temperature": 0.0, "frequency": 4.0},
     "plain": {"temperature": 0.8},
     "top-k": {"top_k": 70, "temperature": 2.0},
-    "longest-list": {"top_k": 256, "top_p": 0.99, "temperature": 2.0, "repetition": 1.25},
+    "longest-list": {"top_k": 256, "top_p": 0.99, "temperature": 2.0, "repetition": 1.21},
     "large-k": {"top_k": 300, "temperature": 3.0, "presence": 0.5},
     "large-k-top-p": {"top_k": 400, "top_p": 0.9, "temperature": 2.0},
     "top-p": {"top_p": 0.7, "presence": 1.5},

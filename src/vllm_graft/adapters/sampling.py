@@ -1,4 +1,4 @@
-"""Keeps the settings that the sampler reads for each block of logits in the GPU's own memory.
+"""Binds the sampler to our kernel, and keeps the settings that it reads in the GPU's own memory.
 
 Stock leaves them in host memory, so every block of every request reads them across the bus.
 """
@@ -9,43 +9,42 @@ from typing import Any
 import torch
 
 from vllm_graft.adapters import binding
-from vllm_graft.adapters.graft import Gone, Symbol
+from vllm_graft.adapters.graft import Gone, Symbol, report_stock
+from vllm_graft.adapters.sampler import KERNEL, SAMPLER, bind
 from vllm_graft.kernels.library import Unsupported
 
 _SETTINGS = {
-    "sampling_states": ("temperature", "seeds"),
+    "sampling_states": ("temperature", "top_k", "top_p", "min_p", "seeds"),
     "penalties_state": ("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    "req_states": ("prefill_len",),
 }
 _RUNNER = Symbol(
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner", wraps="load_model", uses="device sampler"
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+    wraps="load_model",
+    uses="device rejection_sampler sampler",
 )
-_SAMPLER = Symbol(
-    "vllm.v1.worker.gpu.sample.sampler:Sampler", uses="penalties_state sampling_states"
-)
-_READS = (
-    Symbol("vllm.v1.worker.gpu.sample.states:SamplingStates", uses="seeds temperature"),
-    Symbol(
-        "vllm.v1.worker.gpu.sample.penalties:PenaltiesState",
-        uses="frequency_penalty presence_penalty repetition_penalty",
-    ),
-    Symbol("vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor", uses="copy_to_uva gpu"),
-)
+_SETTING = Symbol("vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor", uses="copy_to_uva gpu")
 
 
 def extend(stock: dict[str, Any]) -> None:
-    _RUNNER.wrap(load_model=_load_and_move_settings)
+    _RUNNER.wrap(load_model=_load_and_bind)
 
 
-def _load_and_move_settings(
-    stock: Callable[..., None], runner: Any, *args: Any, **kwargs: Any
-) -> None:
+def _load_and_bind(stock: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
     stock(runner, *args, **kwargs)
     try:
         binding.check_machine()
         binding.check_config(runner.vllm_config)
     except (Unsupported, Gone):  # Loading the weights has logged why.
         return
-    if _SAMPLER.is_type_of(runner.sampler):
+    if runner.sampler is None:  # The model pools, or this is not the pipeline's last rank.
+        return
+    try:
+        bind(runner.sampler, runner.rejection_sampler)
+    except Gone as gone:
+        report_stock(KERNEL, str(gone))
+        return
+    if SAMPLER.is_type_of(runner.sampler):
         move_settings(runner.sampler, runner.device)
 
 

@@ -7,6 +7,7 @@ sequence lengths moves. Under a full graph, the attention back ends named here d
 from typing import Any
 
 from vllm_graft.adapters.graft import Symbol
+from vllm_graft.adapters.sampler import has_stock_processors, takes
 from vllm_graft.kernels.library import require
 
 MAX_TOKENS = 16  # Larger steps take the GPU longer than they take the host.
@@ -19,13 +20,7 @@ SPECULATOR = Symbol(
 _HAS_UVA = Symbol("vllm.utils.platform_utils:is_uva_available")
 _SAMPLER = Symbol(
     "vllm.v1.worker.gpu.sample.sampler:Sampler",
-    uses="logits_processors may_mask_logits return_sampling_mask sampling_states "
-    "trace_replay_state use_flashinfer",
-)
-_STOCK_PROCESSORS = (
-    Symbol("vllm.v1.worker.gpu.sample.logit_bias:LogitBiasState"),
-    Symbol("vllm.v1.worker.gpu.sample.penalties:PenaltiesState"),
-    Symbol("vllm.v1.worker.gpu.sample.bad_words:BadWordsState"),
+    uses="may_mask_logits return_sampling_mask sampling_states trace_replay_state use_flashinfer",
 )
 _STEP = Symbol(
     "vllm.v1.core.sched.output:SchedulerOutput",
@@ -136,7 +131,7 @@ def sampling_repeats(sampler: Any, batch: Any) -> bool:
         or not _SAMPLER.is_type_of(sampler)
         or sampler.trace_replay_state is not None
         or sampler.return_sampling_mask
-        or not all(map(_is_stock_processor, sampler.logits_processors))
+        or not has_stock_processors(sampler)
     ):
         return False
     rows, states = batch.idx_mapping_np, sampler.sampling_states
@@ -146,8 +141,4 @@ def sampling_repeats(sampler: Any, batch: Any) -> bool:
         and sampler.may_mask_logits[rows].any()
         and not (states.any_greedy(rows) or states.any_explicit_seed(rows))
     )
-    return not draws_seed_on_host
-
-
-def _is_stock_processor(processor: Any) -> bool:
-    return any(kind.is_type_of(processor) for kind in _STOCK_PROCESSORS)
+    return takes(sampler, batch) or not draws_seed_on_host

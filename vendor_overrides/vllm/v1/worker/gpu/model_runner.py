@@ -1,6 +1,6 @@
 # Description: Replay the work around a small decode step from CUDA graphs
 #  Stock launches it from Python on every step, which takes longer than our kernels do. The
-#  sampler's settings also move from host memory to the GPU's.
+#  sampler also moves to our kernel, and its settings from host memory to the GPU's.
 # Kind: feature
 # Releases: >=0.35.0
 # Upstream: none; the replay is this kit's own
