@@ -9,7 +9,17 @@ import pytest
 
 from vllm_graft.kit.reader import PACKAGE_DIR
 
-_TOOL = {"kit", "install", "symbols", "authoring", "cli", "errors", "child", "runtime"}
+_TOOL = {
+    "kit",
+    "install",
+    "symbols",
+    "authoring",
+    "cli",
+    "errors",
+    "child",
+    "http_client",
+    "runtime",
+}
 # For each layer, the others that it may import.
 ALLOWED = {
     "runtime": set(),

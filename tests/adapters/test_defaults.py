@@ -56,7 +56,8 @@ def test_steps_with_prompts_get_graphs(configure, caplog, monkeypatch):
     with caplog.at_level(logging.INFO, "vllm"):
         for _ in range(2):
             assert configure(max_num_batched_tokens=4000, max_num_seqs=24) == (4000, 24)
-    assert caplog.text.count("capture_tokens was not set, and is now 4000") == 1
+    said = "capture_tokens was not set, and is now 4000"
+    assert sum(said in record.message for record in set(caplog.records)) == 1
 
 
 @pytest.mark.parametrize("chosen", [None, "1"])
