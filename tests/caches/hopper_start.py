@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from vllm_graft.caches import absent_gpu, gemms, triton_kernels
 from vllm_graft.caches.processes import in_processes
@@ -23,6 +24,8 @@ def start(variables):
     os.environ |= variables
     torch.cuda.is_initialized = lambda: True
     torch.cuda.get_device_name = lambda: variables["GPU"]
+    card = SimpleNamespace(multi_processor_count=int(variables.get("SMS", 132)))
+    torch.cuda.get_device_properties = lambda device: card
     with contextlib.suppress(TypeError):  # Stock's function misses its arguments, after our hook.
         gpu_worker.init_worker_distributed_environment()
 

@@ -63,6 +63,7 @@ def starts(baked, tmp_path_factory):
     }.items():
         made.seal(shutil.copytree(cache, scratch / name / "caches/copy"))
         cases[name] = {"GRAFT_CACHES": str(scratch / name / "caches")}
+    cases["H100 PCIe"] = cases["fitting"] | {"SMS": "114"}
     for name, case in cases.items():
         home = scratch / name
         case |= {"GPU": H100, "VLLM_CACHE_ROOT": str(home), "TRITON_CACHE_DIR": f"{home}/triton"}
@@ -105,6 +106,13 @@ def test_a_cache_made_for_something_else_is_not_used(starts, case, reason):
     assert (found["triton_hits"], found["is_hybrid"]) == ([False], None)
     assert found["deep_gemm"]["shipped"] == 0
     assert f"{case}/caches/copy is not used: it was made for {reason}" in starts.log
+
+
+@pytest.mark.vllm
+def test_a_smaller_hopper_is_told_that_deepgemm_will_compile(starts):
+    reasons = re.findall("do not serve this GPU: (.*?)\\.", starts.log)
+    assert reasons == ["they are for 132 multiprocessors, and this GPU has 114"]
+    assert starts.found["H100 PCIe"]["triton_hits"] == [True]
 
 
 @pytest.mark.vllm

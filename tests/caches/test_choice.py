@@ -9,7 +9,7 @@ import pytest
 from tests.install.sites import FIX, RELEASE, Bench, run_python
 from tests.kit.builders import unified
 from vllm_graft.runtime import bytecode
-from vllm_graft.runtime.caches import MANIFEST, Gpu, Manifest, caches_folder, objection
+from vllm_graft.runtime.caches import MANIFEST, Gpu, Manifest, caches_folder, objection, shortfall
 from vllm_graft.runtime.identity import verify_tree
 
 H100, H200 = Gpu("9.0", "NVIDIA H100 80GB HBM3"), Gpu("9.0", "NVIDIA H200")
@@ -31,6 +31,20 @@ def test_only_the_same_kit_release_and_gpu_will_do(tmp_path, made, here, reason)
     made.seal(tmp_path)
     found = objection(tmp_path, "kit", "1.0", here)
     assert reason in found if reason else found is None
+
+
+@pytest.mark.parametrize(("name", "multiprocessors"), [("", 132), ("", 78), (H100.name, 78)])
+def test_a_manifest_of_the_first_version_opens(tmp_path, name, multiprocessors):
+    first = {
+        "format": 1,
+        "kit": "kit",
+        "release": "1.0",
+        "gpu": {"capability": "9.0", "name": name},
+    }
+    (tmp_path / MANIFEST).write_text(json.dumps(first))
+    (tmp_path / "deep_gemm").mkdir()
+    assert objection(tmp_path, "kit", "1.0", H100) is None
+    assert bool(shortfall(tmp_path, multiprocessors)) == ((name, multiprocessors) == ("", 78))
 
 
 @pytest.mark.parametrize("change", [{"format": 2}, {"gpu": None}, {"gpu": {"more": 1}}])

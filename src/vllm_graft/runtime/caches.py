@@ -11,6 +11,7 @@ from pathlib import Path
 VARIABLE = "GRAFT_CACHES"
 MANIFEST = "manifest.json"
 _FORMAT = 1
+_FIRST_BAKED_FOR = 132  # Multiprocessors, in a baked cache whose manifest does not say.
 
 # The parts of a cache. The first four are read in place.
 TRITON, DEEP_GEMM, MODEL_INFO = "triton", "deep_gemm", "modelinfos"
@@ -42,6 +43,8 @@ class Manifest:
     kit: str
     release: str
     gpu: Gpu
+    multiprocessors: int | None = None
+    """What a baked cache's DeepGEMM kernels were chosen for. A warmed one names its card."""
 
     def seal(self, cache: Path) -> None:
         """Makes the cache readable by every user, then usable."""
@@ -89,6 +92,15 @@ def objection(cache: Path, kit: str, release: str, gpu: Gpu | None) -> str | Non
     if gpu and not made.gpu.covers(gpu):
         return f"it was made for {made.gpu}, and this is {gpu}"
     return None
+
+
+def shortfall(cache: Path, multiprocessors: int) -> str | None:
+    """Why a usable cache's DeepGEMM kernels are not those that this card will ask for."""
+    fields = json.loads((cache / MANIFEST).read_bytes())
+    made_for = fields.get("multiprocessors") or _FIRST_BAKED_FOR
+    if fields["gpu"].get("name") or made_for == multiprocessors or not (cache / DEEP_GEMM).is_dir():
+        return None
+    return f"they are for {made_for} multiprocessors, and this GPU has {multiprocessors}"
 
 
 def this_gpu() -> Gpu:

@@ -25,6 +25,7 @@ from .caches import (
     Gpu,
     find_caches,
     objection,
+    shortfall,
     this_gpu,
 )
 from .hooks import after_import, around
@@ -87,6 +88,7 @@ def show_caches() -> None:
         else:
             _logger.info("graft: using the compile cache %s", cache)
             usable.append(cache)
+            _warn_of_other_multiprocessors(cache)
     ways: dict[str, Callable[[Sequence[Path]], None]] = {
         TRITON: _show_triton,
         DEEP_GEMM: _show_deep_gemm,
@@ -98,6 +100,20 @@ def show_caches() -> None:
     for part, show in ways.items():
         if folders := [cache / part for cache in usable if (cache / part).is_dir()]:
             show(folders)
+
+
+def _warn_of_other_multiprocessors(cache: Path) -> None:
+    import torch
+
+    if not torch.cuda.is_initialized():
+        return
+    if reason := shortfall(cache, torch.cuda.get_device_properties(None).multi_processor_count):
+        _logger.warning(
+            "graft: the DeepGEMM kernels in %s do not serve this GPU: %s. DeepGEMM will compile "
+            "its own for some minutes, unless `graft warm` has kept them",
+            cache,
+            reason,
+        )
 
 
 def _show_triton(folders: Sequence[Path]) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from vllm_graft.caches import bake
-from vllm_graft.caches.absent_gpu import CAPABILITY
+from vllm_graft.caches.absent_gpu import CAPABILITY, MULTIPROCESSORS
 from vllm_graft.kernels.build import BuildError
 from vllm_graft.runtime.caches import MANIFEST, VARIABLE, Gpu, Manifest, caches_folder, size_of
 from vllm_graft.stage.targets import TargetError, find_target
@@ -41,7 +41,8 @@ def bake_cache(target: str, release: str, site: Path, recipe: Path, sealed: bool
 
         kit = verify_tree(site)
         bake.bake(recipe, cache, kit.modules)
-        Manifest(kit.digest, kit.release, Gpu(".".join(map(str, CAPABILITY)))).seal(cache)
+        hopper = Gpu(".".join(map(str, CAPABILITY)))
+        Manifest(kit.digest, kit.release, hopper, MULTIPROCESSORS).seal(cache)
     return f"{cache}: {size_of(cache) / 1e6:.0f} MB"
 
 
