@@ -2,6 +2,11 @@
 ARG VLLM_VERSION=0.36.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 
+# `make image KIT=DIR` replaces this with a build context that holds the folder ADDED_KIT.
+FROM scratch AS kits
+WORKDIR /.none
+
+
 FROM ${BASE_IMAGE} AS patched
 ARG VLLM_VERSION
 ARG TARGET=h100
@@ -30,11 +35,14 @@ COPY scripts/patch_ops.sh /opt/vllm-graft/scripts/
 COPY src /opt/vllm-graft/src
 COPY vendor_overrides /opt/vllm-graft/vendor_overrides
 COPY patches /opt/vllm-graft/patches
+COPY --from=kits / /opt/kits/
+ARG ADDED_KIT=""
 # Optional packages that the base lacks, separated by commas.
 ARG ABSENT=""
 # Importing vLLM would leave caches that only root could use and, on some bases, 125 MB of bytecode.
 RUN scratch="$(mktemp -d)" \
-    && if [ "${PRECOMPILE}" != 0 ]; then set -- --precompile; fi \
+    && set -- --kit @shipped ${ADDED_KIT:+--kit "/opt/kits/${ADDED_KIT}"} \
+    && if [ "${PRECOMPILE}" != 0 ]; then set -- "$@" --precompile; fi \
     && TMPDIR="${scratch}" XDG_CACHE_HOME="${scratch}" PYTHONDONTWRITEBYTECODE=1 \
       /opt/vllm-graft/scripts/patch_ops.sh --python "${PYTHON}" --target "${TARGET}" \
       --absent "${ABSENT}" --compiled /opt/vllm-graft/src/vllm_graft/kernels/lib "$@" \
@@ -57,6 +65,7 @@ ARG SOURCE_URL=""
 RUN : "${BASE_IMAGE}" "${KIT_VERSION}" "${REVISION}" "${SOURCE_URL}"
 # The last four also replace the base's labels, which describe vLLM's repository.
 LABEL vllm-graft.kit.digest="${KIT_DIGEST}" \
+      vllm-graft.kit.added="${ADDED_KIT}" \
       vllm-graft.vllm.release="${VLLM_VERSION}" \
       vllm-graft.target="${TARGET}" \
       org.opencontainers.image.title="vllm-graft" \

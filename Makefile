@@ -5,7 +5,7 @@ GRAFT_ENVIRONMENT ?= cached
 
 # What the user types reaches commands through the environment, where neither make nor the shell
 # expands it.
-TEXT := MODEL PORT ARGS VLLM TARGET BASE_IMAGE IMAGE ENGINE ABSENT REGISTRY WARMED RUN_ARGS
+TEXT := MODEL PORT ARGS VLLM KIT TARGET BASE_IMAGE IMAGE ENGINE ABSENT REGISTRY WARMED RUN_ARGS
 $(foreach name,$(TEXT),$(eval override GRAFT_$(name) := $$(value $(name))))
 export $(addprefix GRAFT_,$(TEXT))
 unexport $(TEXT)
@@ -71,20 +71,20 @@ format: ## Format the Python sources and sort their imports
 	@scripts/with_linters.sh ruff check --select I --fix
 	@scripts/with_linters.sh ruff format
 
-image: ## Build the image with docker or podman [TARGET= VLLM= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
+image: ## Build the image with docker or podman [KIT= TARGET= VLLM= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
 	@$(WITH_ARGS) scripts/build_image.sh serve
 
-warm-image: ## On a GPU, add to an image what a model compiles as it starts [MODEL= ARGS= IMAGE= WARMED= RUN_ARGS= ENGINE=]
+warm-image: ## On a GPU, add to an image what a model compiles as it starts [MODEL= ARGS= KIT= IMAGE= WARMED= RUN_ARGS= ENGINE=]
 	@$(WITH_ARGS) scripts/warm_image.sh
 
 test-image: ## Build the image with the tests added; it runs `make test` [as for image]
 	@$(WITH_ARGS) scripts/build_image.sh test
 
-images: ## Build every target on every release, or those named [TARGET= VLLM= ENGINE= ARGS=]
+images: ## Build every target on every release, or those named [KIT= TARGET= VLLM= ENGINE= ARGS=]
 	@$(WITH_ARGS) scripts/images.sh build
 
 bake: ## The same with docker buildx bake [TARGET= VLLM= REGISTRY= ARGS=]
 	@$(WITH_ARGS) scripts/images.sh bake
 
-push: ## Publish the images that were built [REGISTRY= TARGET= VLLM= ENGINE= ARGS=]
+push: ## Publish the images that were built [REGISTRY= KIT= TARGET= VLLM= ENGINE= ARGS=]
 	@$(WITH_ARGS) scripts/images.sh push

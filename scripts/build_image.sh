@@ -12,8 +12,21 @@ field() { from_source vllm_graft.stage.targets get "$1" "$target" "$release"; }
 python=$(field python)
 base=${GRAFT_BASE_IMAGE:-$(field base)}
 [[ -n $base ]] || die "targets.json has no base for $target on vLLM $release. Pass BASE_IMAGE."
-digest=$(from_source vllm_graft.stage.labels digest "$repo" "$release")
+digest=$(from_source vllm_graft.stage.labels digest "$repo" \
+  ${GRAFT_KIT:+"$(realpath -m -- "$GRAFT_KIT")"} "$release")
 use_engine
+
+if [[ -n ${GRAFT_KIT:-} ]]; then
+  # Only the kit's own parts: its folder may also hold a repository, or an environment.
+  context=$(mktemp -d)
+  trap 'rm -rf "$context"' EXIT
+  mkdir "$context/$(added_kit)"
+  for part in vendor_overrides patches graft.lock; do
+    [[ ! -e $GRAFT_KIT/$part ]] || cp -RL -- "$GRAFT_KIT/$part" "$context/$(added_kit)"
+  done
+  chmod -R u+w,a+rX "$context"
+  build+=(--build-context "kits=$context" --build-arg "ADDED_KIT=$(added_kit)")
+fi
 
 image=$(image_name "$target" "$release")
 [[ $stage == serve ]] || image=vllm-graft:test

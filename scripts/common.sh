@@ -108,8 +108,15 @@ kit_version() { sed -n 's/^version = "\(.*\)"$/\1/p' "$repo/pyproject.toml"; }
 
 revision() { git -C "$repo" describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null || true; }
 
+# The name of the folder in make's KIT, if that is given.
+added_kit() { [[ -z ${GRAFT_KIT:-} ]] || basename -- "$(realpath -m -- "$GRAFT_KIT")"; }
+
 # image_name TARGET RELEASE
-image_name() { echo "vllm-graft:$(kit_version)-vllm$2-$1"; }
+image_name() {
+  local kit
+  kit=$(added_kit | LC_ALL=C tr -c 'A-Za-z0-9._\n-' _ | cut -c-64)
+  echo "vllm-graft:$(kit_version)-vllm$2-$1${kit:+-$kit}"
+}
 
 # Sets `engine` to docker or podman, and the array `build` to its build command.
 use_engine() {

@@ -24,8 +24,8 @@ build_each() {
 
 bake_all() {
   local image name names=() digests='' buildx=(docker buildx)
-  [[ -z ${GRAFT_BASE_IMAGE:-}${GRAFT_ABSENT:-}${GRAFT_IMAGE:-} ]] ||
-    die "bake takes no BASE_IMAGE, ABSENT or IMAGE. Use make image, or edit targets.json."
+  [[ -z ${GRAFT_BASE_IMAGE:-}${GRAFT_ABSENT:-}${GRAFT_IMAGE:-}${GRAFT_KIT:-} ]] ||
+    die "bake takes no BASE_IMAGE, ABSENT, IMAGE or KIT. Use make image, or edit targets.json."
   ! command -v docker-buildx >/dev/null || buildx=(docker-buildx)
   "${buildx[@]}" version >/dev/null 2>&1 || missing "docker buildx" docker-buildx
   for image in "${images[@]}"; do

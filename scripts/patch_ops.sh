@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # The build stage: turns an installed vLLM into vLLM with a kit. It needs no network and no GPU.
 set -euo pipefail
+umask 022 # The server may run as another user.
 
 usage="usage: patch_ops.sh [OPTION...]
   --target NAME   the accelerator, from src/vllm_graft/stage/targets.json (default: h100)
-  --kit DIR       the kit to apply (default: this repository's)
+  --kit DIR       a kit to apply, after those before it; @shipped, the default, is ours
   --python PATH   the interpreter that runs vLLM (default: the vllm command's, else python3)
   --site DIR      the folder that holds vllm/ (default: where that interpreter finds it)
   --absent NAMES  optional packages that this vLLM lacks, separated by commas, such as deep_ep
@@ -17,7 +18,7 @@ refuse() {
 }
 
 repo=$(cd "$(dirname "$0")/.." && pwd -P)
-target=h100 kit=$repo python='' site='' absent='' compiled='' precompile=false
+target=h100 kits=() python='' site='' absent='' compiled='' precompile=false
 while (($#)); do
   case $1 in
     -h | --help) echo "$usage" && exit ;;
@@ -29,7 +30,7 @@ while (($#)); do
   [[ -n $2 || $1 == --absent ]] || refuse "$1 is empty"
   case $1 in
     --target) target=$2 ;;
-    --kit) kit=$(realpath -m -- "$2") ;;
+    --kit) if [[ $2 == @shipped ]]; then kits+=(--kit "$2"); else kits+=(--kit "$(realpath -m -- "$2")"); fi ;;
     --python) python=$2 ;;
     --site) site=$(realpath -m -- "$2") ;;
     --compiled) compiled=$(realpath -m -- "$2") ;;
@@ -37,6 +38,7 @@ while (($#)); do
   esac
   shift 2
 done
+((${#kits[@]})) || kits=(--kit @shipped)
 
 serving_python() {
   local launcher shebang
@@ -59,15 +61,12 @@ from_checkout() { PYTHONPATH=$repo/src${PYTHONPATH:+:$PYTHONPATH} "$python" -B "
 
 find_vllm() {
   from_checkout -m vllm_graft.stage.targets get arch "$target" >/dev/null
+  [[ -z $site ]] || export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+  site=$(from_checkout -m vllm_graft.stage.install ${site:+--site "$site"})
+  exec 7<"$site"
+  release=$(from_checkout -m vllm_graft.stage.install --site "$site" --claim 7)
   # A kit that does not fit stops the build here, before anything has changed.
-  from_checkout -m vllm_graft apply --dry-run --kit "$kit" ${site:+--site "$site"} >/dev/null
-  if [[ -n $site ]]; then
-    export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
-  else
-    site=$(from_checkout -c 'import vllm_graft.install as i; print(i.find_install().site)')
-  fi
-  release=$(from_checkout -c 'import pathlib, sys, vllm_graft.install as i
-print(i.install_at(pathlib.Path(sys.argv[1])).release)' "$site")
+  from_checkout -m vllm_graft apply --dry-run "${kits[@]}" --site "$site" >/dev/null
   echo "$site/vllm, run by $python"
 }
 
@@ -82,11 +81,11 @@ stage() {
 trap '(($? == 0)) || echo "==> $current: FAILED" >&2' EXIT
 stage "find vLLM" find_vllm
 stage "install vllm-graft" from_checkout -m vllm_graft.stage.package "$repo" "$site"
-stage "apply the kit" "$python" -m vllm_graft apply --kit "$kit" --site "$site"
+stage "apply the kit" "$python" -m vllm_graft apply "${kits[@]}" --site "$site"
 stage "compile kernels" "$python" -m vllm_graft.stage.kernels \
   --target "$target" --release "$release" ${compiled:+--compiled "$compiled"}
 stage "check imports" "$python" -m vllm_graft.stage.imports \
-  --kit "$kit" --site "$site" --target "$target" --absent "$absent"
+  "${kits[@]}" --site "$site" --target "$target" --absent "$absent"
 if $precompile; then
   stage "bake caches" "$python" -m vllm_graft.stage.caches --target "$target" --release "$release"
 fi

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
 import pytest
 
+from tests.kit.builders import write_files
 from tests.stage.checkout import DEFAULT_RELEASE, ROOT, run
 from vllm_graft.kit import kit_digest
 from vllm_graft.stage.targets import images
@@ -74,6 +76,20 @@ def test_the_image_is_built_with_the_kits_digest(arguments_of):
     assert given[given.index("--tag") + 1].endswith(f"-vllm{DEFAULT_RELEASE}-h200")
     digest = kit_digest(ROOT, DEFAULT_RELEASE)
     assert {f"KIT_DIGEST={digest}", "BASE_IMAGE=my/base"} <= set(given)
+
+
+def test_an_added_kit_is_in_the_digest_and_the_tag_and_its_name_stays_text(arguments_of, tmp_path):
+    kit = write_files(tmp_path / f"my {AWKWARD}", {"vendor_overrides/vllm/added.py": ""})
+    given = arguments_of("podman", "image", "ENGINE=podman", f"KIT={kit}/")
+    assert re.fullmatch(r"vllm-graft:\S+-h100-my_it_s[\w.-]+", given[given.index("--tag") + 1])
+    digest = kit_digest([ROOT, kit], DEFAULT_RELEASE)
+    assert {f"KIT_DIGEST={digest}", f"ADDED_KIT={kit.name}"} <= set(given)
+
+
+def test_an_added_kit_that_is_not_there_is_named():
+    result = run("make", "image", "KIT=no-such-kit", "ENGINE=false")
+    assert result.returncode != 0
+    assert f"{ROOT}/no-such-kit" in result.stdout
 
 
 def test_help_lists_every_target():

@@ -3,7 +3,10 @@
 import importlib.util
 import os
 import re
+import shutil
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -111,11 +114,73 @@ def test_a_library_of_the_same_sources_is_not_compiled_again(small_site, tmp_pat
     options = ["--kit", kit_adding(tmp_path, ""), "--absent=deep_ep", "--compiled", compiled]
     assert finished(stage(small_site, *options, target="h100", CUDA_HOME=str(cuda))) == STAGES[:3]
 
-    write_files(compiled, {library_name(): "of these"})
+    library = shutil.copy(build_library(tmp_path / library_name()), compiled)
+    os.chmod(library, 0o600)
     assert finished(stage(small_site, *options, target="h100", CUDA_HOME=str(cuda))) == STAGES
-    assert [path.read_text() for path in small_site.glob("vllm_graft/kernels/lib/*")] == [
-        "of these"
-    ]
+    (installed,) = small_site.glob("vllm_graft/kernels/lib/*")
+    assert installed.read_bytes() == (compiled / library_name()).read_bytes()
+    assert installed.stat().st_mode & 0o004
+
+
+def build_library(path):
+    command = ["g++", "-shared", f"-Wl,-soname={path.name}", "-o", path, "-xc++", "-"]
+    subprocess.run(command, input=b"int large[9999] = {1};", check=True)
+    return path
+
+
+@pytest.mark.parametrize("fault", ["text", "cut short", "renamed"])
+def test_a_false_library_fails_the_build(tmp_path, fault):
+    real = build_library(tmp_path / ("other.so" if fault == "renamed" else library_name()))
+    content = {"text": b"text", "cut short": real.read_bytes()[:9000]}.get(fault, real.read_bytes())
+    (tmp_path / library_name()).write_bytes(content)
+    options = ["--target=h100", "--release=9.9", f"--compiled={tmp_path}"]
+    result = run(sys.executable, "-m", "vllm_graft.stage.kernels", *options)
+    assert (result.returncode, f"{library_name()} is damaged" in result.stdout) == (1, True)
+
+
+def test_kits_stack_and_each_ones_modules_are_imported(small_site, tmp_path):
+    lower = kit_adding(tmp_path, "VALUE = 1\n")
+    upper = {"vendor_overrides/vllm/more.py": "from vllm.added import VALUE\n"}
+    result = stage(small_site, "--kit", lower, "--kit", write_files(tmp_path / "upper", upper))
+    assert result.returncode == 0, result.stdout
+    assert all(f"vllm/{name}.py: imported" in result.stdout for name in ("added", "more"))
+
+
+def test_every_user_can_read_what_was_staged_under_a_strict_umask(small_site, tmp_path):
+    kit, umask = kit_adding(tmp_path, ""), os.umask(0o077)
+    try:
+        result = stage(small_site, "--kit", kit)
+    finally:
+        os.umask(umask)
+    assert result.returncode == 0, result.stdout
+    needed = {path: 0o005 if path.is_dir() else 0o004 for path in small_site.rglob("*")}
+    assert [path for path, bits in needed.items() if path.stat().st_mode & bits != bits] == []
+
+
+KILLED_APPLY = """
+import os, sys
+from vllm_graft.cli import main
+def kill(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("added.py"): os.kill(os.getpid(), 9)
+sys.addaudithook(kill)
+main(["apply", "--kit", sys.argv[1], "--site", sys.argv[2]])
+"""
+
+
+def test_a_run_after_a_kill_inside_apply_recovers(small_site, tmp_path):
+    kit = kit_adding(tmp_path, "")
+    assert run(sys.executable, "-c", KILLED_APPLY, kit, small_site).returncode == -9
+    result = stage(small_site, "--kit", kit)
+    assert (result.returncode, finished(result)) == (0, STAGES), result.stdout
+    assert "recovering from an interrupted run" in result.stdout
+
+
+def test_of_two_runs_at_once_the_second_waits(small_site, tmp_path):
+    kit = kit_adding(tmp_path, "")
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: stage(small_site, "--kit", kit), range(2)))
+    assert [finished(result) for result in results] == [STAGES] * 2
+    assert sum("waiting for another run of the stage" in result.stdout for result in results) == 1
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("deep_ep")), reason="needs DeepEP to be missing")

@@ -79,6 +79,7 @@ def _compile(arch: str, library: Path) -> None:
         f"-L{nvcc.parent.parent / 'lib'}",  # Where NVIDIA's wheels keep the static runtime.
         "-shared",
         "-Xcompiler=-fPIC",
+        f"-Xlinker=-soname={library.name}",  # So that a copy shows what it was built from.
         f"-o={library}",
         *map(str, sources()),
     ]

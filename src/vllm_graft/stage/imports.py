@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from vllm_graft.install import install_at, status
-from vllm_graft.kit import read_kit
+from vllm_graft.kit.stack import read_stack
 from vllm_graft.stage.targets import find_target
 
 # How an extension module fails without NVIDIA's driver: in the loader's words, and in vLLM's.
@@ -47,7 +47,7 @@ def _has_driver() -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kit", type=Path, required=True)
+    parser.add_argument("--kit", action="append", required=True)
     parser.add_argument("--site", type=Path, required=True)
     parser.add_argument("--target", required=True)
     parser.add_argument("--absent", default="", help="more absent packages, separated by commas")
@@ -69,7 +69,7 @@ def main() -> None:
                 "to make"
             )
 
-    found = status(install, read_kit(options.kit), print)
+    found = status(install, read_stack(options.kit), print)
     if found.state != "applied":
         sys.exit(f"error: the install is {found.state}; `graft status` says more")
     for file in found.files:

@@ -6,6 +6,7 @@ only `targets` and `vllm_graft.kernels.build`.
 
 import argparse
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,10 +22,23 @@ def compile_kernels(name: str, release: str, compiled: Path | None) -> str:
     if target.arch != build.HOPPER:
         raise TargetError(f"{name} asks for kernels on {target.arch}; ours need {build.HOPPER}")
     if compiled and (earlier := compiled / build.library_name(target.arch)).exists():
+        _require_ours(earlier)
         build.DEFAULT_FOLDER.mkdir(exist_ok=True)
-        shutil.copy(earlier, build.DEFAULT_FOLDER)
+        shutil.copyfile(earlier, build.DEFAULT_FOLDER / earlier.name)
+        (build.DEFAULT_FOLDER / earlier.name).chmod(0o755)
         return f"{build.build(target.arch)}, copied from {compiled}"
     return str(build.build(target.arch))
+
+
+def _require_ours(library: Path) -> None:
+    # In a process of its own, because loading a library that was cut short can crash it.
+    load = [sys.executable, "-c", f"import ctypes; ctypes.CDLL({str(library.absolute())!r})"]
+    names_itself = f"\0{library.name}\0".encode() in library.read_bytes()
+    if not names_itself or subprocess.run(load, capture_output=True).returncode:
+        raise build.BuildError(
+            f"{library} is damaged, or is not the library that its name says. "
+            "Delete it, or leave out --compiled."
+        )
 
 
 def main() -> None:

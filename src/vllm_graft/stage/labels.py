@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from vllm_graft.errors import GraftError
 from vllm_graft.install import find_install
@@ -29,8 +28,8 @@ def check(release: str, digest: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    computing = commands.add_parser("digest", help="print a kit's digest on a release")
-    computing.add_argument("kit", type=Path)
+    computing = commands.add_parser("digest", help="print the digest of kits on a release")
+    computing.add_argument("kit", nargs="+")
     computing.add_argument("release")
     checking = commands.add_parser("check", help="fail unless the labels describe the install")
     checking.add_argument("--release", required=True)
