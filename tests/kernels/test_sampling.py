@@ -87,11 +87,11 @@ def test_other_vocabularies_with_the_best_token_last(device, vocabulary):
     assert_cut_exactly(logits, with_history(logits, **QWEN))
 
 
-def test_penalties_that_sink_every_first_candidate(device):
+@pytest.mark.parametrize(("seen", "presence"), [(150, 1.5), (400, 30.0), (3000, 30.0)])
+def test_penalties_that_sink_every_first_candidate(device, seen, presence):
     logits = tied_logits(device, VOCABULARY)[0]
-    best = logits.float().topk(150).indices.tolist()
-    for presence in (1.5, 30.0):
-        assert assert_cut_exactly(logits, Request(top_k=20, presence=presence, output=best))
+    best = logits.float().topk(seen).indices.tolist()
+    assert assert_cut_exactly(logits, Request(top_k=20, presence=presence, output=best))
 
 
 @pytest.mark.parametrize("settings", [QWEN, {"temperature": 0.0}, {"top_p": 0.03}])

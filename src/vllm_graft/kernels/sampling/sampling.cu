@@ -83,7 +83,8 @@ GRAFT_KERNEL(1024, 1) graft_draw_kernel(const Params p) {
     if (has_drafts && row + 1 < p.rows && load_from_l2(p.ordinals + row + 1) > 0) {
       add_draft(p, row, seed, position, s);
     }
-    if (lane_id() == 0) shared.settings = s, shared.listed[0] = shared.listed[1] = 0;
+    if (lane_id() == 0) shared.settings = s;
+    if (lane_id() < kRounds) shared.listed[lane_id()] = 0;
   }
   __syncthreads();
   wait_for_earlier_kernels();

@@ -10,6 +10,7 @@ namespace graft::sampling {
 
 constexpr int kMostListed = 256;  // The largest k that a shortlist serves.
 constexpr int kCandidates = 1024;
+constexpr int kRounds = 5;
 constexpr int kDigitBits = 10, kBins = 1 << kDigitBits;
 
 struct Shared {
@@ -21,7 +22,7 @@ struct Shared {
   Settings settings;
   uint32_t low[kBins], high[kBins];  // The halves of a histogram's 64-bit sums.
   int drafts[kWarp];
-  int listed[2];
+  int listed[kRounds];
 };
 
 struct alignas(16) Counts {
@@ -127,11 +128,13 @@ class Selector {
   // Lists the best k keys in order. Returns their number, or -1 if too many tokens contend.
   //
   // Only candidates, whose logits reach a floor, have their penalties looked up. If the k-th then
-  // lies under the floor, others may beat it, and its value is the floor of a second, last round.
+  // lies under the floor, others may beat it, and the next round lowers the floor towards it.
   GRAFT_DEVICE int make_shortlist(int k) {
-    float floor = floor_under(s_.has_penalties() ? 2 * k + 24 : k);
+    int groups = s_.has_penalties() ? 2 * k + 24 : k;
+    float last = kLowest;
 #pragma unroll 1
-    for (int round = 0;; ++round) {
+    for (int round = 0; round < kRounds; ++round, groups *= 3) {
+      const float floor = fmaxf(last, floor_under(groups));
       for_packs<4>(floor, [&](int first, const Logits& logits) {
         uint32_t reach = 0;
 #pragma unroll
@@ -162,11 +165,11 @@ class Selector {
         if (rank < k) shared_.shortlist[rank] = own;
       }
       __syncthreads();
-      if (count < k || round == 1) return min(count, k);
-      const float last = value_of(shared_.shortlist[k - 1]);
+      if (count < k) return count;
+      last = value_of(shared_.shortlist[k - 1]);
       if (last >= floor) return k;
-      floor = last;
     }
+    return -1;
   }
 
   // For one warp.
