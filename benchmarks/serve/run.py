@@ -146,6 +146,7 @@ class Run:
             await rows.warm_up(client, self.traffic, timed)
         record["warm_up_seconds"] = round(time.monotonic() - start, 1)
         text = "imports {import_seconds} s, load {load_seconds} s, warm-up {warm_up_seconds} s"
+        text += ", {taken_mib} MiB of the card taken before it" * ("taken_mib" in record)
         _say(turn.side, f"{text.format(**record)}, {record['cache_tokens']} cache tokens")
 
 

@@ -66,16 +66,14 @@ class QueuedWorker(Worker):
 
 
 def _draw_weights(_loader: Any, model: torch.nn.Module, _config: Any) -> None:
-    with torch.random.fork_rng(devices=[]):
-        geometry.refill(model, skewed=True, spread=_ROUTER_SPREAD)
+    geometry.refill(model, skewed=True, spread=_ROUTER_SPREAD)
 
 
 def _end_with_benchmark() -> None:
     """A benchmark that is killed must not leave its servers on the card."""
-    try:
-        psutil.Process(int(os.environ[turns.OWNER])).wait()
-    finally:
-        os.killpg(0, signal.SIGKILL)  # This server, which has a session of its own.
+    while psutil.pid_exists(int(os.environ[turns.OWNER])):
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)  # This server, which has a session of its own.
 
 
 def _free_card(index: int) -> dict[str, Any]:
