@@ -47,7 +47,12 @@ class Row(NamedTuple):
 
 
 def gated_delta_batch(
-    config: Any, device: torch.device, rows: Sequence[Row], block_size: int = 0, drafts: int = 0
+    config: Any,
+    device: torch.device,
+    rows: Sequence[Row],
+    block_size: int = 0,
+    drafts: int = 0,
+    checkpoints: dict[int, tuple[int, ...]] | None = None,
 ) -> Any:
     """What vLLM's own builder makes of these rows. A block size turns prefix caching on."""
     from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -85,7 +90,7 @@ def gated_delta_batch(
         is_prefilling=torch.tensor([not row.computed for row in rows]),
     )
     if block_size:  # Where a release's scheduler chooses them, and not its builder.
-        common.mamba_prefill_checkpoints = {
+        common.mamba_prefill_checkpoints = checkpoints or {
             index: (whole * block_size, row.blocks[whole - 1])
             for index, row in enumerate(rows)
             if not row.computed and (whole := (row.tokens - 1) // block_size)

@@ -51,6 +51,40 @@ class TestGraphSizes:
         assert configure(compilation_config={"mode": 3}) == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (64, True)),
+        ({"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}, (64, True)),
+        ({"enable_mamba_shared_prefix_checkpoint": False}, (64, False)),
+        ({"prefix_match_unit": 1088}, (1088, None)),
+        ({"enable_prefix_caching": False}, (None, None)),
+        ({"max_num_batched_tokens": 1024}, (None, None)),
+        ({"gdn_prefill_backend": "triton"}, (None, None)),
+        ({"tensor_parallel_size": 2}, (None, None)),
+        ({"kv_offloading_size": 1}, (None, None)),
+    ],
+)
+@pytest.mark.vllm(">=0.36.0")
+def test_prefixes_match_inside_a_block_where_that_is_free(configure, tmp_path, options, expected):
+    from benchmarks.standalone import engine_config
+
+    options = {"max_num_batched_tokens": 8192} | options
+    cache = engine_config(tmp_path, False, {}, **options).cache_config
+    assert (cache.prefix_match_unit, cache.enable_mamba_shared_prefix_checkpoint) == expected
+
+
+@pytest.mark.vllm(">=0.36.0")
+def test_a_command_line_tells_an_unset_flag_from_one_turned_off():
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser, flag = FlexibleArgumentParser(), "enable-mamba-shared-prefix-checkpoint"
+    EngineArgs.add_cli_args(parser)
+    parsed = [parser.parse_args(words) for words in ([], [f"--no-{flag}"], [f"--{flag}"])]
+    assert [each.enable_mamba_shared_prefix_checkpoint for each in parsed] == [None, False, True]
+
+
 def test_steps_with_prompts_get_graphs(configure, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     with caplog.at_level(logging.INFO, "vllm"):

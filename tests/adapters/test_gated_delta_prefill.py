@@ -114,6 +114,29 @@ def test_a_padded_batch_matches_the_references(layer, rows, options):
     assert_caches_close(Cache(*layer.kv_cache), exact)
 
 
+@pytest.mark.vllm(">=0.36.0")
+def test_both_of_the_schedulers_checkpoints_are_stored(layer):
+    import torch
+
+    from benchmarks.inputs import gated_delta_inputs
+    from vllm_graft.adapters.gated_delta import weights_of
+    from vllm_graft.adapters.gated_delta_prefill import mix
+
+    def run(rows, inputs, **options):
+        _, batch = batch_of(layer, rows, block_size=256, **options)
+        with torch.no_grad(), context(layer, batch):
+            mix(layer, *inputs, inputs[0].new_empty(len(inputs[0]), inputs[1].shape[1] * 64))
+
+    assert layer.exports_block_checkpoint
+    inputs = gated_delta_inputs(weights_of(layer), 131)
+    run([([1], 1, 5), ([2], 130)], inputs, checkpoints={1: (128, 3, 64, 4)})
+    conv, state = layer.kv_cache
+    for tokens, slot in ((128, 3), (64, 4)):
+        run([([5], tokens)], [part[1 : 1 + tokens] for part in inputs])
+        assert torch.equal(state[slot], state[5])
+        assert torch.equal(conv[slot, :3], conv[5, :3])
+
+
 def test_a_piecewise_graph_breaks_for_each_batch_anew(layer, monkeypatch):
     import torch
     from vllm.compilation import breakable_cudagraph as graphs

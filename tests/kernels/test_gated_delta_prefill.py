@@ -121,6 +121,17 @@ def test_checkpoints_hold_the_states_of_their_prefixes(device):
     assert torch.equal(prefix.state[1], cache.state[5])
 
 
+def test_a_sequence_may_have_two_checkpoints(device):
+    weights = gated_delta_weights(device, 1, 2)
+    sequences = dataclasses.replace(
+        gated_delta_sequences(device, [65, 130], resumes=True),
+        checkpoints=Checkpoints(integers(device, 64, 128), integers(device, 3, 4)),
+        earlier=Checkpoints(integers(device, 0, 64), integers(device, 0, 5)),
+    )
+    cache = gated_delta_cache(weights, 6)
+    check_prefill(weights, cache, sequences, gated_delta_inputs(weights, 195))
+
+
 def test_rows_of_others_are_neither_read_nor_written(device):
     weights = gated_delta_weights(device, 1, 1)
     rows = torch.tensor([2, 3, 4, 9, 10], device=device)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_graft.adapters import binding
+from vllm_graft.adapters import binding, prefix_cache
 from vllm_graft.adapters.graft import Gone, Symbol, report_default
 from vllm_graft.kernels import build
 from vllm_graft.kernels.library import Unsupported, require
@@ -79,6 +79,18 @@ DEFAULTS = (
         "max_decode_cudagraph_capture_requests",
         _decode_graph_requests,
         "small decode steps get a graph of their own size",
+    ),
+    Default(
+        "cache_config",
+        "prefix_match_unit",
+        prefix_cache.match_unit,
+        "a repeated prompt and a next turn hit inside a cache block",
+    ),
+    Default(
+        "cache_config",
+        "enable_mamba_shared_prefix_checkpoint",
+        prefix_cache.keeps_shared_prefixes,
+        "a system prompt hits from its third request on",
     ),
 )
 

@@ -19,7 +19,7 @@ BATCHES = "for batches that hold prompts"
 
 _SMALL_BATCH = 256  # Up to here, b and a are projected as in decode.
 # FlashInfer splits a long sequence over idle multiprocessors, which wins where heads are few.
-_ENOUGH_HEADS = 32
+ENOUGH_HEADS = 32
 _MAX_TOKENS_WITH_FEW_HEADS = 2048
 
 _BREAKS_GRAPH = Symbol("vllm.compilation.breakable_cudagraph:eager_break_during_capture")
@@ -77,7 +77,7 @@ def is_back_end_chosen(config: Any) -> bool:
 def flashinfer_keeps_long_batches(layer: Any, config: Any) -> bool:
     return bool(
         layer.gdn_prefill_backend == "flashinfer"
-        and gated_delta.weights_of(layer).value_heads < _ENOUGH_HEADS
+        and gated_delta.weights_of(layer).value_heads < ENOUGH_HEADS
         and config.scheduler_config.max_num_batched_tokens > _MAX_TOKENS_WITH_FEW_HEADS
         and has_flashinfer()
     )
@@ -90,6 +90,7 @@ def bind(layer: Any, config: Any) -> None:
         layer.graft_prefill_limit = _MAX_TOKENS_WITH_FEW_HEADS
         _say_flashinfer_keeps_long_batches()
     layer.graft_kernel = _forward
+    layer.exports_block_checkpoint = takes_every_batch(layer)  # Stock's kernels store only one.
     _WARM_UP.wrap(_is_qwen_gdn_layer=_wants_warming)
 
 
@@ -196,14 +197,18 @@ def _drafts_lead(batch: Any) -> bool:
 
 
 def _sequences(batch: Any) -> Sequences:
-    checkpoints = None
-    if planned := batch.checkpoint:  # It also has a row for each request that decodes.
+    def of_prompts(planned: Any) -> Checkpoints | None:
+        """The plan also has a row for each request that decodes."""
+        if planned is None:
+            return None
         first = batch.num_decodes
-        checkpoints = Checkpoints(planned.checkpoint_offsets[first:], planned.state_indices[first:])
+        return Checkpoints(planned.checkpoint_offsets[first:], planned.state_indices[first:])
+
     return Sequences(
         batch.prefill_query_start_loc,
         batch.prefill_state_indices,
         batch.prefill_has_initial_state,
-        checkpoints,
+        of_prompts(batch.checkpoint),
         batch.non_spec_token_indx if batch.num_spec_decodes else None,
+        of_prompts(getattr(batch.checkpoint, "earlier", None)),
     )

@@ -53,6 +53,8 @@ struct Params {
   const int64_t* rows;
   const int* checkpoint_offsets;
   const int* checkpoint_slots;
+  const int* earlier_offsets;
+  const int* earlier_slots;
   char* workspace;
   bf16* out;
   int64_t workspace_bytes;

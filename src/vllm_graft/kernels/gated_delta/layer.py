@@ -133,6 +133,7 @@ class Sequences:
     resumes: torch.Tensor  # [sequences]: whether the slot holds states to go on from.
     checkpoints: Checkpoints | None = None
     rows: torch.Tensor | None = None  # Where others lie between them: each token's row, in order.
+    earlier: Checkpoints | None = None  # Second checkpoints, each before its sequence's first.
 
     def check(self) -> None:
         count = self.slots.numel()
@@ -144,11 +145,11 @@ class Sequences:
             is_dense(self.starts, torch.int32, count + 1), "starts is not int32 [sequences + 1]"
         )
         require(is_dense(self.resumes, torch.bool, count), "resumes is not one bool per sequence")
-        require(
-            self.checkpoints is None
-            or all(is_dense(part, torch.int32, count) for part in vars(self.checkpoints).values()),
-            "the checkpoints are not one int32 offset and slot per sequence",
-        )
+        for checkpoints in filter(None, (self.checkpoints, self.earlier)):
+            require(
+                all(is_dense(part, torch.int32, count) for part in vars(checkpoints).values()),
+                "the checkpoints are not one int32 offset and slot per sequence",
+            )
         require(
             self.rows is None or is_dense(self.rows, torch.int64, self.rows.numel()),
             "rows is not one int64 per token",

@@ -25,7 +25,7 @@ class _Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "qkvz ba conv_weight a_log dt_bias norm_weight conv_state state"),
         *fields(ctypes.c_void_p, "starts slots resumes rows checkpoint_offsets checkpoint_slots"),
-        *fields(ctypes.c_void_p, "workspace out"),
+        *fields(ctypes.c_void_p, "earlier_offsets earlier_slots workspace out"),
         *fields(ctypes.c_int64, "workspace_bytes conv_slot_stride state_slot_stride"),
         *fields(ctypes.c_int, "slot_count slots_stride qkvz_stride sequences chunks"),
         *fields(ctypes.c_int, "key_heads value_heads prepare_blocks lead"),
@@ -82,12 +82,14 @@ class Prefill:
 
     def launch(self, sequences: Sequences, first: int, end: int) -> None:
         """On the rows from `first` up to `end`. The caller has checked the sequences."""
-        p, checkpoints = self._params, sequences.checkpoints
+        p, checkpoints, earlier = self._params, sequences.checkpoints, sequences.earlier
         p.qkvz, p.ba, p.out = (start + first * step for start, step in self._rows)
         p.starts, p.slots = address(sequences.starts), address(sequences.slots)
         p.resumes, p.rows = address(sequences.resumes), address(sequences.rows)
         p.checkpoint_offsets = checkpoints and address(checkpoints.offsets)
         p.checkpoint_slots = checkpoints and address(checkpoints.slots)
+        p.earlier_offsets = earlier and address(earlier.offsets)
+        p.earlier_slots = earlier and address(earlier.slots)
         p.slots_stride, p.sequences = sequences.slots.stride(0), sequences.slots.numel()
         p.chunks = (end - first) // CHUNK + p.sequences
         p.workspace_bytes = p.chunks * (p.key_heads * _KEY_BYTES + p.value_heads * _VALUE_BYTES)

@@ -65,7 +65,7 @@ def gated_delta_prefill_reference(
         if slot <= 0 or not sequences.resumes[index]:
             history, initial = torch.zeros_like(history), torch.zeros_like(initial)
         stores = [(end - start, slot)]
-        if checkpoints := sequences.checkpoints:
+        for checkpoints in filter(None, (sequences.checkpoints, sequences.earlier)):
             stores.append((int(checkpoints.offsets[index]), int(checkpoints.slots[index])))
         window = torch.cat([history.double(), inputs[rows]])
         for done, state in enumerate(_recur(window, ba[rows], weights, initial, out[rows]), 1):

@@ -41,11 +41,25 @@ struct Share {
 struct Checkpoint {
   int offset = 0, slot = 0;
 
-  GRAFT_DEVICE Checkpoint(const Params& p, const Sequence& sequence) {
-    if (!p.checkpoint_offsets) return;
-    slot = load_from_l2(p.checkpoint_slots + blockIdx.y);
-    offset = load_from_l2(p.checkpoint_offsets + blockIdx.y);
+  GRAFT_DEVICE Checkpoint(const Params& p, const Sequence& sequence, const int* offsets,
+                          const int* slots) {
+    if (!offsets) return;
+    slot = load_from_l2(slots + blockIdx.y);
+    offset = load_from_l2(offsets + blockIdx.y);
     if (!p.is_real(slot) || offset % kChunk || offset > sequence.length) offset = 0;
+  }
+};
+
+struct Checkpoints {
+  Checkpoint last, earlier;
+
+  GRAFT_DEVICE Checkpoints(const Params& p, const Sequence& sequence)
+      : last(p, sequence, p.checkpoint_offsets, p.checkpoint_slots),
+        earlier(p, sequence, p.earlier_offsets, p.earlier_slots) {}
+
+  // Where the states after so many tokens go, or 0.
+  GRAFT_DEVICE int slot_after(int tokens) const {
+    return tokens == last.offset ? last.slot : tokens == earlier.offset ? earlier.slot : 0;
   }
 };
 
@@ -119,7 +133,7 @@ GRAFT_DEVICE void round_sums(const float (&sums)[32], uint4 (&rounded)[4]) {
 // The chain is K S', then U, then the new state. Each of the outputs' three batches goes behind one
 // of its links, and all other arithmetic stands where the tensor cores are at work.
 GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
-  const Checkpoint checkpoint(p, share.sequence);
+  const Checkpoints checkpoints(p, share.sequence);
   const int chunks = share.sequence.chunks();
   HalfState state(p, share);
   uint4 rounded[8], finished[4] = {};
@@ -180,7 +194,7 @@ GRAFT_DEVICE void recur(const Params& p, const Share& share, ScanShared& s) {
     if (chunk + 1 < chunks) s.filled[place].wait(round);
     finish_products<1>();
     state.round(rounded);
-    if ((chunk + 1) * kChunk == checkpoint.offset) state.store(checkpoint.slot);
+    if (const int slot = checkpoints.slot_after((chunk + 1) * kChunk)) state.store(slot);
     finish_products();
     settle(out);
     s.inputs_read[previous].arrive();
@@ -234,9 +248,10 @@ GRAFT_DEVICE void convolve_values(const Params& p, const Share& share, ScanShare
   // Once the last chunk is here, both kernels have read the old history.
   s.filled[(chunks - 1) % kStages].wait((chunks - 1) / kStages);
   if (warp_in_group() == 0) {
-    const Checkpoint checkpoint(p, share.sequence);
+    const Checkpoints checkpoints(p, share.sequence);
     store_history(p, share, share.sequence.length, share.sequence.slot);
-    store_history(p, share, checkpoint.offset, checkpoint.slot);
+    store_history(p, share, checkpoints.last.offset, checkpoints.last.slot);
+    store_history(p, share, checkpoints.earlier.offset, checkpoints.earlier.slot);
   }
 }
 
