@@ -67,6 +67,7 @@ find_vllm() {
   release=$(from_checkout -m vllm_graft.stage.install --site "$site" --claim 7)
   # A kit that does not fit stops the build here, before anything has changed.
   from_checkout -m vllm_graft apply --dry-run "${kits[@]}" --site "$site" >/dev/null
+  from_checkout -m vllm_graft.stage.symbols "${kits[@]}" -- "$site"
   echo "$site/vllm, run by $python"
 }
 

@@ -13,6 +13,7 @@ import pytest
 from tests.install.sites import copy_real_wheel, fingerprint, write_wheel
 from tests.kit.builders import unified, write_files
 from tests.stage.checkout import ROOT, run
+from tests.symbols.stubs import with_runtime_symbols
 from vllm_graft.kernels.build import library_name
 
 SCRIPT = ROOT / "scripts/patch_ops.sh"
@@ -35,7 +36,7 @@ def kit_adding(folder, source):
 @pytest.fixture
 def small_site(tmp_path):
     """For failures, where real vLLM would only make the test slower."""
-    return write_wheel(tmp_path / "site")
+    return write_wheel(tmp_path / "site", files=with_runtime_symbols())
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,18 @@ def test_a_kit_that_does_not_fit_changes_nothing(small_site, tmp_path):
     result = stage(small_site, "--kit", kit)
     assert (result.returncode, finished(result)) == (1, [])
     assert "misfit.patch" in result.stdout
+    assert fingerprint(small_site) == before
+
+
+@pytest.mark.parametrize("wanted_by", ["the kit", "the runtime"])
+def test_a_missing_symbol_changes_nothing(small_site, tmp_path, wanted_by):
+    kit, name = kit_adding(tmp_path, "from vllm.core import gone\n"), "vllm.core:gone"
+    if wanted_by == "the runtime":
+        kit, name = kit_adding(tmp_path, ""), "vllm.engine.arg_utils"
+        (small_site / "vllm/engine/arg_utils.py").unlink()
+    before = fingerprint(small_site)
+    result = stage(small_site, "--kit", kit)
+    assert (result.returncode, finished(result), name in result.stdout) == (1, [], True)
     assert fingerprint(small_site) == before
 
 
@@ -203,7 +216,7 @@ def test_it_finds_the_vllm_of_the_vllm_command(first_line, tmp_path):
     environment = tmp_path / "serving"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     (site,) = environment.glob("lib/python*/site-packages")
-    write_wheel(site)
+    write_wheel(site, files=with_runtime_symbols())
     write_files(environment, {"bin/vllm": first_line.format(python=environment / "bin/python")})
     (environment / "bin/vllm").chmod(0o755)
     (tmp_path / "links").mkdir()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from vllm_graft.authoring import kit_files
-from vllm_graft.authoring.drafts import diff_file_name, new_diff, with_diff
+from vllm_graft.authoring.check import ALONE
+from vllm_graft.authoring.drafts import diff_file_name, new_diff, remembering, with_diff
 from vllm_graft.authoring.headers import preamble, with_fields
 from vllm_graft.authoring.history import History
 from vllm_graft.authoring.install_edits import EditedInstall
@@ -18,12 +19,13 @@ from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.install import transaction
 from vllm_graft.install.loader import HOOKED_FILE, lay_loader, without_hook
 from vllm_graft.install.overrides import extends_stock
-from vllm_graft.install.plan import Plan, plan_kit
+from vllm_graft.install.plan import Plan, beneath, plan_kit
 from vllm_graft.install.steps import steps_to
 from vllm_graft.install.tree import File, Overlay, sha256_of
 from vllm_graft.kit import Change, Diff, Kit, Override
 from vllm_graft.kit.header import override_header
 from vllm_graft.kit.lock import read_pins
+from vllm_graft.kit.stack import Stack
 from vllm_graft.runtime.layout import RUNTIME_DIR, kept_path
 
 _AS_NEW_DIFF = "keep the edits in a diff of their own: `graft capture NEW-NAME`"
@@ -52,10 +54,12 @@ def capture(
     description: str | None,
     *,
     dry_run: bool,
+    below: Stack = ALONE,
 ) -> Captured:
     """Afterwards the install is stock + the kit. The caller holds the locks of both."""
     release, pins = install.install.release, read_pins(kit.root)
     changes = kit.changes_for(release)
+    _require_whole_stack(install, below)
     existing = _named(changes, name)
     file_name = None if existing else diff_file_name(name)
     install.adopted = install.edits()
@@ -66,16 +70,19 @@ def capture(
         hint = f"edit files under {install.install.site / 'vllm'}, then run `graft capture {name}`"
         raise refusal(f"the install has no edits to capture{reasons}", hint)
 
-    planned = _tree_of(install, plan_kit(kit, pins, install, release))
+    planned = _tree_of(install, plan_kit(kit, pins, install, release, below))
     for path in left_out:
         if not _started_from(install, planned, path):
             raise refusal("the kit changes this file too", "capture it as well", file=path)
     wanted = {path: _wanted(install, planned, path) for path in edited}
 
-    draft, writes, sources = _with_edited_overrides(kit, changes, differing(planned, wanted))
+    edits = differing(planned, wanted)
+    _require_own_overrides(below, release, changes, edits)
+    draft, writes, sources = _with_edited_overrides(kit, changes, edits)
+    sources = _past_lower_overrides(below, release, sources)
     diff = existing
     if sources:
-        history = History(changes, install, release, pins)
+        history = History(changes, install, release, pins, beneath(below, install, release))
         if existing:
             diff = replace(existing, content=_refreshed(history, existing, sources))
             writes[f"{existing.name}~"] = existing.content
@@ -89,13 +96,47 @@ def capture(
             diff = replace(diff, content=with_fields(diff.content, {"Description": description}))
         draft, diff_writes = with_diff(draft, diff)
         writes |= diff_writes
-    plan = _verified(draft, install, planned, wanted, existing)
+    plan = _verified(draft, install, planned, wanted, existing, below)
 
     if not dry_run:
-        kit_files.commit_draft(draft, writes)
+        kit_files.commit_draft(draft, writes | remembering(kit, release))
         _adopt(install, plan, left_out, name)
     states = {path: _state(install.read(path), planned.read(path), f) for path, f in wanted.items()}
     return Captured(diff, existing is not None, states, left_out, list(writes), plan.digest)
+
+
+def _require_whole_stack(install: EditedInstall, below: Stack) -> None:
+    """The install is about to be given these kits alone."""
+    applied = install.state.changes if install.state and not install.reinstalled else []
+    held = list(dict.fromkeys(change.kit for change in applied))
+    if len(held) > len(below.layers) + 1:
+        hint = "pass --kit for each, in that order, with the one to write to last"
+        raise refusal(f"the install holds the kits {', '.join(held)}", hint)
+
+
+def _past_lower_overrides(below: Stack, release: str, sources: Files) -> Files:
+    """A diff to a module that another kit extends names the module, and lands on its kept file."""
+    modules = {kept_path(path): path for path in _extended(below, release)}
+    return {modules.get(path, path): file for path, file in sources.items()}
+
+
+def _require_own_overrides(
+    below: Stack, release: str, changes: Sequence[Change], edits: Files
+) -> None:
+    own = {change.target for change in changes if isinstance(change, Override)}
+    for path, kit in _extended(below, release).items():
+        if path in edits and path not in own:
+            hint = f"make the edit in {kept_path(path)}, or in an override of your own"
+            raise refusal(f"this is an override of the kit {kit}", hint, file=path)
+
+
+def _extended(below: Stack, release: str) -> dict[str, str]:
+    """The modules that the kits below extend, each with the last of those kits."""
+    return {
+        change.target: layer.name
+        for layer, change in below.changes_for(release)
+        if isinstance(change, Override) and extends_stock(change)
+    }
 
 
 def _named(changes: Sequence[Change], name: str) -> Diff | None:
@@ -211,11 +252,16 @@ def _later_diff(diff: Diff, path: str | None) -> GraftError:
 
 
 def _verified(
-    kit: Kit, install: EditedInstall, before: Overlay, wanted: Files, refreshed: Diff | None
+    kit: Kit,
+    install: EditedInstall,
+    before: Overlay,
+    wanted: Files,
+    refreshed: Diff | None,
+    below: Stack,
 ) -> Plan:
     """The new kit's plan. It must give the edited files, for it is about to replace them."""
     try:
-        plan = plan_kit(kit, read_pins(kit.root), install, install.install.release)
+        plan = plan_kit(kit, read_pins(kit.root), install, install.install.release, below)
     except GraftError as error:
         hint = "correct the edit in the install" + (f", or {_AS_NEW_DIFF}" if refreshed else "")
         raise GraftError(*(replace(problem, hint=hint) for problem in error.problems)) from None

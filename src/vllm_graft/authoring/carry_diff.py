@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 
 from vllm_graft.authoring.crossing import Crossing
-from vllm_graft.authoring.renames import Lines, Renamed, telling_lines
+from vllm_graft.authoring.renames import Renamed, telling_lines
 from vllm_graft.authoring.render import Files, differing, lines_of, same
 from vllm_graft.authoring.verdicts import Carried, Verdict
 from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.diffs import Moved, Present, lay_diff
+from vllm_graft.install.targets import Targets
 from vllm_graft.install.tree import Overlay, Tree
 from vllm_graft.kit import Diff
 from vllm_graft.kit.hunk import Hunk
@@ -33,6 +34,8 @@ def carry_diff(crossing: Crossing, diff: Diff, *, always_merge: bool) -> Carried
     attempt = _attempt(crossing.tree, diff, {})
     step = crossing.step(diff) if attempt.problems or always_merge else None
     if attempt.problems:
+        paths = (problem.file for problem in attempt.problems if problem.file)
+        carried.failed_at = next(filter(crossing.tree.read, paths), None)
         _follow_renames(crossing, diff, carried, attempt, step)
         if carried.renames or step is None:
             attempt = _attempt(crossing.tree, diff, carried.renames, advise=step is None)
@@ -98,22 +101,22 @@ def _follow_renames(
         paths = [path for path in named | gone if step.base.read(path)]
     else:
         paths = [path for path in named if path.startswith("vllm/")]
+    hunks = _hunks_by_path(diff, step.base if step else crossing.tree)
     for path in sorted(paths):
         was = step.base.read(path) if step else None
-        crossing.follow(carried, path, was, _anchors(diff, path))
+        old_lines = "".join(line for hunk in hunks[path] for line in hunk.old)
+        crossing.follow(carried, path, was, telling_lines(encode(old_lines)))
 
 
-def _anchors(diff: Diff, path: str) -> Lines:
-    return telling_lines(encode("".join(line for h in _hunks(diff, path) for line in h.old)))
-
-
-def _hunks(diff: Diff, path: str) -> list[Hunk]:
-    try:
+def _hunks_by_path(diff: Diff, tree: Tree) -> defaultdict[str | None, list[Hunk]]:
+    hunks: defaultdict[str | None, list[Hunk]] = defaultdict(list)
+    with suppress(GraftError):
         edits = diff.edits()
-    except GraftError:
-        return []
-    name = PurePosixPath(path).name
-    return [hunk for edit in edits if name in PurePosixPath(edit.name).name for hunk in edit.hunks]
+        targets = Targets(tree, edits)
+        for edit in edits:
+            with suppress(GraftError):
+                hunks[targets.of(edit)] += edit.hunks
+    return hunks
 
 
 def _agree(one: Files, other: Files) -> bool:
@@ -122,9 +125,10 @@ def _agree(one: Files, other: Files) -> bool:
 
 def _has_twins(diff: Diff, step: Overlay) -> bool:
     """Whether a hunk's lines stood in several places of the old release."""
+    hunks = _hunks_by_path(diff, step.base)
     for path in step.changed:
         text = "\n" + "".join(lines_of(step.base.read(path)))
-        blocks = ("\n" + "".join(hunk.old) for hunk in _hunks(diff, path) if hunk.old)
+        blocks = ("\n" + "".join(hunk.old) for hunk in hunks[path] if hunk.old)
         if any(text.find(block) != text.rfind(block) for block in blocks):
             return True
     return False

@@ -8,17 +8,20 @@ from vllm_graft.authoring.headers import without_comment_field
 from vllm_graft.authoring.render import file_diff
 from vllm_graft.authoring.verdicts import Carried, Verdict
 from vllm_graft.install.overrides import extends_stock
-from vllm_graft.install.tree import File
+from vllm_graft.install.tree import File, Tree
 from vllm_graft.kit import Override
 
 
 def carry_override(crossing: Crossing, override: Override, pin: str | None) -> Carried:
     """`pin` is the hash of the stock file that the override was written to replace."""
-    path, now = override.target, crossing.new.tree.read(override.target)
+    path = override.target
+    now = _stock_file(crossing.new.tree, crossing.tree, path)
     if now and now.data == override.content:
         return Carried(override, Verdict.UPSTREAM, fits=True)
     step = None if now and now.sha256 == pin else crossing.step(override)
-    was = step.base.read(path) if step else None
+    was = (
+        _stock_file(crossing.history.stock, step.base, path) if step and crossing.history else None
+    )
     replaces = bool(pin or was or extends_stock(override))
     ours = File(override.content, (was or now or File(b"")).mode)
 
@@ -39,6 +42,11 @@ def carry_override(crossing: Crossing, override: Override, pin: str | None) -> C
     return carried
 
 
+def _stock_file(stock: Tree, beneath: Tree, path: str) -> File | None:
+    """A pin is of the stock file, whatever other kits do to it, unless one of them adds it."""
+    return stock.read(path) or beneath.read(path)
+
+
 def _merge(
     crossing: Crossing, carried: Carried, override: Override, was: File | None, ours: File
 ) -> None:
@@ -46,7 +54,7 @@ def _merge(
     if was:
         crossing.follow(carried, path, was, frozenset())
     landing = carried.renames.get(path, path)
-    now = crossing.new.tree.read(landing)
+    now = _stock_file(crossing.new.tree, crossing.tree, landing)
     if now is None:
         carried.verdict, carried.files = Verdict.CONFLICTS, {path: ours}
         unsettle(carried, path, "this release has no such file, so move the override or drop it")

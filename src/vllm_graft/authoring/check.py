@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from vllm_graft.authoring.carry_diff import carry_diff
 from vllm_graft.authoring.carry_override import carry_override
 from vllm_graft.authoring.crossing import Crossing
@@ -11,13 +13,28 @@ from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.errors import GraftError
 from vllm_graft.install.operations import Warn
+from vllm_graft.install.plan import beneath
+from vllm_graft.install.tree import Tree
 from vllm_graft.kit import Change, Diff, Kit, Override
-from vllm_graft.kit.lock import read_pins
+from vllm_graft.kit.lock import Pins, read_pins
+from vllm_graft.kit.stack import Stack
 from vllm_graft.symbols.seam import Effect
 
+ALONE = Stack()
 
-def check(kit: Kit, old: Release | None, new: Release, warn: Warn) -> list[Carried]:
-    """Judge the changes that the kit has for `old`, or for `new` itself if that is None."""
+
+def check(
+    kit: Kit,
+    old: Release | None,
+    new: Release,
+    warn: Warn,
+    below: Stack = ALONE,
+    start: Tree | None = None,
+) -> list[Carried]:
+    """Judge the changes that the kit has for `old`, or for `new` itself if that is None.
+
+    `start` is what the kits `below` make of the new release.
+    """
     written_for = (old or new).name
     changes, pins = kit.changes_for(written_for), read_pins(kit.root)
 
@@ -29,7 +46,7 @@ def check(kit: Kit, old: Release | None, new: Release, warn: Warn) -> list[Carri
             warn(f"git is not on PATH, so {loss}")
             return None
         try:
-            history = History(changes, old.tree, old.name, pins)
+            history = history_on(old, kit, below)
         except GraftError as error:
             warn(f"vLLM {old.name} cannot be read, so {loss}: {error}")
             return None
@@ -37,16 +54,39 @@ def check(kit: Kit, old: Release | None, new: Release, warn: Warn) -> list[Carri
             warn(f"{name} does not fit vLLM {old.name} either")
         return history
 
-    crossing = Crossing(new, recall)
+    crossing = Crossing(new, recall, start)
+    hashes = pinned_hashes(pins, written_for, new)
     findings: list[Carried] = []
+    first_failures: dict[str, str] = {}
     for change in changes:
-        pin = pins.get((written_for, change.target)) if isinstance(change, Override) else None
+        pin = hashes.get(change.target) if isinstance(change, Override) else None
         carried = carry(crossing, change, pin, always_merge=False)
-        if carried.action == "stop":
-            carried.notes += _causes(crossing, carried, findings)
+        # A change may fail only because it builds on one that failed before it.
+        causes = dict.fromkeys(filter(None, map(first_failures.get, carried.unsettled)))
+        carried.notes += (f"it may depend on {cause}, which did not cross" for cause in causes)
+        if carried.unsettled and (step := crossing.step(change)) and step.changed:
+            for path in carried.unsettled:
+                first_failures.setdefault(path, change.name)
         crossing.accept(change, carried.effect.files if carried.effect else {})
         findings.append(carried)
     return findings
+
+
+def history_on(old: Release, kit: Kit, below: Stack) -> History:
+    """If the kits below do not fit that release, this one cannot have been written on them."""
+    start = None
+    with suppress(GraftError):
+        start = beneath(below, old.tree, old.name) if below.layers else None
+    return History(kit.changes_for(old.name), old.tree, old.name, read_pins(kit.root), start)
+
+
+def pinned_hashes(pins: Pins, old: str, new: Release) -> dict[str, str]:
+    """By path, the old release's pin. Where it has none, any pin of the new file holds."""
+    hashes = {path: sha256 for (release, path), sha256 in pins.items() if release == old}
+    for (_, path), sha256 in pins.items():
+        if path not in hashes and (file := new.tree.read(path)) and file.sha256 == sha256:
+            hashes[path] = sha256
+    return hashes
 
 
 def carry(crossing: Crossing, change: Change, pin: str | None, *, always_merge: bool) -> Carried:
@@ -65,14 +105,3 @@ def carry(crossing: Crossing, change: Change, pin: str | None, *, always_merge: 
     }
     carried.effect = Effect(change, crossing.tree, settled)
     return carried
-
-
-def _causes(crossing: Crossing, carried: Carried, earlier: list[Carried]) -> list[str]:
-    """A change may fail only because it builds on one that failed before it."""
-    return [
-        f"it may depend on {other.change.name}, which did not cross"
-        for other in earlier
-        if set(other.unsettled) & set(carried.unsettled)
-        and (step := crossing.step(other.change))
-        and step.changed
-    ]

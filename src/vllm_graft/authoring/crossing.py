@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-from vllm_graft.authoring.history import History, extends, faults, laid
+from vllm_graft.authoring.history import History, extends, faults
 from vllm_graft.authoring.merge import Side, conflict, merge
 from vllm_graft.authoring.renames import Lines, Successors, has_left, has_lost
 from vllm_graft.authoring.render import Files, differing, file_diff, lines_of
 from vllm_graft.authoring.stock import Release
+from vllm_graft.authoring.timeline import Timeline
 from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.install.moves import holders
-from vllm_graft.install.tree import File, Overlay
+from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit import Change, Override
 from vllm_graft.kit.text import encode
 
@@ -21,13 +22,17 @@ class Crossing:
     """`tree` is the new release with the changes that have crossed so far.
 
     `recall` gives the old side, or None if it cannot be had. It is called only once a change needs
-    it, as it may start a download.
+    it, as it may start a download. `start` is what other kits beneath make of the new release.
     """
 
-    def __init__(self, new: Release, recall: Callable[[], History | None]) -> None:
+    def __init__(
+        self, new: Release, recall: Callable[[], History | None], start: Tree | None = None
+    ) -> None:
         self.new = new
-        self.tree = Overlay(new.tree)
+        self.timeline = Timeline(start or new.tree)
+        self.tree = self.timeline.now
         self._recall = recall
+        self._successors: dict[str, Successors] = {}
 
     @cached_property
     def history(self) -> History | None:
@@ -40,7 +45,7 @@ class Crossing:
     def accept(self, change: Change, files: Files) -> None:
         if isinstance(change, Override):
             files = {path: f for path, f in files.items() if f and not extends(change, f)}
-        self.tree = laid(self.tree, files)
+        self.timeline.advance(files)
 
     def follow(self, carried: Carried, path: str, was: File | None, anchors: Lines) -> None:
         """If the code of `path` is now in one other file, record that as a rename."""
@@ -48,7 +53,7 @@ class Crossing:
         is_gone = has_left(was, now)
         if not (is_gone or (was and has_lost(anchors, now))):
             return
-        homes = self._successors.of(path, was, anchors)
+        homes = self._successors_in(path.partition("/")[0]).of(path, was, anchors)
         if is_gone and len(homes) == 1:
             carried.renames[path] = homes[0]
             carried.notes.append(f"{path} is now {homes[0]}")
@@ -84,19 +89,24 @@ class Crossing:
 
     def check_results(self, carried: Carried) -> None:
         """A clean merge may still not compile."""
-        settled = {p: file for p, file in carried.files.items() if p not in carried.unsettled}
-        for path, problem in faults(self.tree, settled).items():
-            if not self.left_broken(carried.change):
+        unsettled = set(carried.unsettled)
+        found = faults(
+            self.tree, {p: file for p, file in carried.files.items() if p not in unsettled}
+        )
+        if found and not self.left_broken(carried.change):
+            for path, problem in found.items():
                 unsettle(carried, path, problem.message)
 
     def left_broken(self, change: Change) -> bool:
         """Whether on the old release, too, it left a file for a later diff to mend."""
         step = self.step(change)
-        return bool(step and isinstance(step.base, Overlay) and faults(step.base, step.changed))
+        return bool(step and faults(step.base, step.changed))
 
-    @cached_property
-    def _successors(self) -> Successors:
-        return Successors(self.history.stock if self.history else None, self.new.tree)
+    def _successors_in(self, package: str) -> Successors:
+        if package not in self._successors:
+            old = self.history.stock if self.history else None
+            self._successors[package] = Successors(old, self.new.tree, package)
+        return self._successors[package]
 
 
 def unsettle(carried: Carried, path: str, reason: str) -> None:

@@ -10,6 +10,7 @@ from vllm_graft.authoring.kit_files import Writes
 from vllm_graft.errors import Problem, UsageError
 from vllm_graft.kit import Diff, Kit, is_kit, read_kit
 from vllm_graft.kit.header import diff_header
+from vllm_graft.kit.lock import LOCK_FILE, format_pins
 from vllm_graft.kit.reader import PATCHES_DIR
 from vllm_graft.kit.series import SERIES_FILE, is_diff_name, listed_name
 from vllm_graft.kit.text import decode, encode, without_comment
@@ -75,9 +76,7 @@ def series_with(kit: Kit, prefix: str, names: list[str]) -> Writes:
         text, names = "", [*present, *names]
         if names == sorted(names) and all(is_diff_name(n) and "/" not in n for n in names):
             return {}
-    end = "\r\n" if "\r\n" in text else "\n"
-    separator = end if text and not text.endswith("\n") else ""
-    return {series: encode(text + separator + "".join(name + end for name in names))}
+    return {series: _appended(text, names)}
 
 
 def series_without(kit: Kit, prefix: str, names: list[str]) -> Writes:
@@ -88,3 +87,19 @@ def series_without(kit: Kit, prefix: str, names: list[str]) -> Writes:
     lines, gone = decode((kit.root / series).read_bytes()).splitlines(keepends=True), set(names)
     text = "".join(line for line in lines if listed_name(without_comment(line)) not in gone)
     return {series: encode(text) if text.strip() else None}
+
+
+def remembering(kit: Kit, release: str) -> Writes:
+    """The lock with one more release that the kit fits, so that `check` knows where to start."""
+    if release in {*kit.releases, *kit.fitted}:
+        return {}
+    lock = kit.root / LOCK_FILE
+    if not lock.exists():
+        return {LOCK_FILE: format_pins({}, [release])}
+    return {LOCK_FILE: _appended(decode(lock.read_bytes()), [f"{release} fitted"])}
+
+
+def _appended(text: str, lines: list[str]) -> bytes:
+    end = "\r\n" if "\r\n" in text else "\n"
+    separator = end if text and not text.endswith("\n") else ""
+    return encode(text + separator + "".join(line + end for line in lines))

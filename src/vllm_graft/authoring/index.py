@@ -18,6 +18,11 @@ from vllm_graft.kit.releases import is_release, release_of
 Announce = Callable[[str], None]
 
 _BY_HAND = "pass the path of a vLLM wheel in place of the release"
+_CHECK_PIP = f"check the release and `pip config list`, or {_BY_HAND}"
+_NIGHTLY = (
+    "PyPI has no nightly builds: in place of the release, pass its wheel, the folder that holds "
+    "its vllm/, or `installed` where it is installed"
+)
 # A wheel is read and never run, so it need not suit this machine.
 _LINUX = ("manylinux2014", "linux", *(f"manylinux_2_{minor}" for minor in range(17, 50)))
 _ANY_WHEEL = (
@@ -37,12 +42,21 @@ def wheel_of(release: str, announce: Announce) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
         download = ["download", "--no-deps", f"--dest={scratch}", f"vllm=={release}"]
-        _pip(download, f"download vLLM {release}", show=sys.stderr.isatty())
+        hint = _NIGHTLY if is_nightly(release) else _CHECK_PIP
+        _pip(download, f"download vLLM {release}", show=sys.stderr.isatty(), hint=hint)
         wheel = next(Path(scratch).glob("vllm-*.whl"), None)
         if wheel is None:
             raise refusal(f"pip saved no wheel of vLLM {release}", _BY_HAND)
         folder.mkdir(exist_ok=True)
         return wheel.replace(folder / wheel.name)
+
+
+def is_cached(release: str) -> bool:
+    return any((_cache() / release).glob("vllm-*.whl"))
+
+
+def is_nightly(release: str) -> bool:
+    return ".dev" in release
 
 
 def latest_release() -> str:
@@ -57,7 +71,7 @@ def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-graft/wheels"
 
 
-def _pip(arguments: list[str], purpose: str, *, show: bool) -> str:
+def _pip(arguments: list[str], purpose: str, *, show: bool, hint: str = _CHECK_PIP) -> str:
     """With `show`, pip draws its progress on our standard error."""
     run = subprocess.run(
         [*_pip_command(), *arguments, *_ANY_WHEEL, "--disable-pip-version-check"],
@@ -71,7 +85,6 @@ def _pip(arguments: list[str], purpose: str, *, show: bool) -> str:
         said = "".join(
             f"\n  {_short(line)}" for line in run.stderr.splitlines()[-_PIP_ERROR_LINES:]
         )
-        hint = f"check the release and `pip config list`, or {_BY_HAND}"
         raise refusal(f"pip could not {purpose}{said}", hint)
     return run.stdout or ""
 

@@ -52,7 +52,7 @@ def _table(findings: Sequence[Carried]) -> str:
         _MOST_CHARACTERS // 2,
     )
     for number, finding in enumerate(findings):
-        name = _code(finding.change.name).replace("|", "\\|")
+        name = _code(finding.label).replace("|", "\\|")
         rows.append(f"| {name} | {finding.verdict.value} | {_ACTIONS[finding.action]} |")
         if (room := room - len(rows[-1]) - 1) < 0:
             rows[-1] = f"| {len(findings) - number:,} more, which `--json` lists | | |"
@@ -63,7 +63,7 @@ def _table(findings: Sequence[Carried]) -> str:
 def _sections(review: Review, findings: Sequence[Carried]) -> Iterator[str]:
     for finding in findings:
         if notes := finding.main_notes:
-            blocks = [f"### {_code(finding.change.name)}", _fenced("\n".join(notes), "text")]
+            blocks = [f"### {_code(finding.label)}", _fenced("\n".join(notes), "text")]
             diff = [_folded(finding.upstream_diff)] if finding.upstream_diff else []
             yield "\n\n".join(blocks + diff)
     for changed in review.changed:

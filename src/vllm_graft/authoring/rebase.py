@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_graft.authoring import kit_files, rebase_state
-from vllm_graft.authoring.check import carry
+from vllm_graft.authoring.by_hand import leave_to_the_user
+from vllm_graft.authoring.check import ALONE, carry, history_on, pinned_hashes
 from vllm_graft.authoring.crossing import Crossing
 from vllm_graft.authoring.history import History, extends, faults
+from vllm_graft.authoring.index import is_nightly
 from vllm_graft.authoring.merge import marker_line
 from vllm_graft.authoring.rebase_state import FOLDER, STATE_FILE, RebaseState
 from vllm_graft.authoring.rebased_kit import Crossed, rebased_kit, require_fit
@@ -19,9 +21,11 @@ from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.authoring.watch import Watch
 from vllm_graft.errors import GraftError, Problem, refusal
 from vllm_graft.install.operations import Warn
+from vllm_graft.install.plan import beneath
 from vllm_graft.install.targets import require_patchable
 from vllm_graft.kit import Change, Kit, Override
 from vllm_graft.kit.lock import read_pins
+from vllm_graft.kit.stack import Stack
 from vllm_graft.runtime.layout import KEPT_SUFFIX, kept_path
 from vllm_graft.symbols import seam
 from vllm_graft.symbols.changed import Changed
@@ -52,27 +56,34 @@ class Progress:
 
 @collector_paused()
 def rebase(
-    kit: Kit, old: Release, new: Release, state: RebaseState, *, skip: bool, warn: Warn = print
+    kit: Kit,
+    old: Release,
+    new: Release,
+    state: RebaseState,
+    *,
+    skip: bool,
+    warn: Warn = print,
+    below: Stack = ALONE,
 ) -> Progress:
     """Go on to the next stop or to the end. The caller is `editing` the kit."""
     changes, pins = kit.changes_for(old.name), read_pins(kit.root)
     _require_unchanged(changes, state)
     _require_room(kit, old.name, new.name)
-    history = History(changes, old.tree, old.name, pins)
-    if history.problems:
-        hint = f"make the kit fit vLLM {old.name}, or pass --from with the release that it fits"
-        raise GraftError(*(replace(problem, hint=hint) for problem in history.problems))
-
+    lower = _lower_effects(below, new)
+    history = _history(kit, old, below, warn)
     if gaps := seam.runtime_gaps(Index(new.tree), new.name):
         raise GraftError(*seam.problems_of(gaps, seam.RUNTIME))
 
-    crossing = Crossing(new, lambda: history)
+    crossing = Crossing(new, lambda: history, seam.index_of(new.tree, lower).tree)
     crossed: list[Crossed] = []
-    watch = Watch(crossing, changes, pins, old.name)
+    hashes = pinned_hashes(pins, old.name, new)
+    watch = Watch(crossing, changes, hashes, lower)
     earlier = max(len(state.seen) - 1, 0)
     for position, change in enumerate(changes):
-        pin = pins.get((old.name, change.target)) if isinstance(change, Override) else None
+        pin = hashes.get(change.target) if isinstance(change, Override) else None
         carried = carry(crossing, change, pin, always_merge=True)
+        if history is None and carried.action == "stop" and not carried.files:
+            leave_to_the_user(crossing, carried)
         if change.name == state.stop:
             state.resolutions[change.name] = None if skip else _settled(kit, state, watch, carried)
         # Stopping again at an earlier change would overwrite the edits for the present stop.
@@ -89,21 +100,47 @@ def rebase(
             return Progress(crossed, earlier, len(changes), carried, [])
         else:
             files, outcome = carried.files, _OUTCOMES[carried.action]
-        old_paths, depends = history.steps[change.name].changed, state.depends.get(change.name)
-        crossed.append(
-            Crossed(carried, outcome, crossing.tree, files or {}, frozenset(old_paths), depends)
-        )
+        step, before = crossing.step(change), crossing.timeline.as_it_is()
+        old_paths = frozenset(step.changed if step else carried.files)
+        depends = state.depends.get(change.name)
+        crossed.append(Crossed(carried, outcome, before, files or {}, old_paths, depends))
         watch.accept(seam.Effect(change, crossing.tree, files or {}, depends))
         crossing.accept(change, files or {})
 
     writes = rebased_kit(kit, pins, crossed, old.name, new)
     kit_files.commit(
-        kit.root, writes | {STATE_FILE: None}, lambda after: require_fit(kit, after, old.name, new)
+        kit.root,
+        writes | {STATE_FILE: None},
+        lambda after: require_fit(kit, after, old.name, new, below),
     )
     rebase_state.clear(kit.root)
     changed = changed_between(watch.effects, old, new, warn)
-    missing = seam.all_missing(watch.effects, new.tree, new.name, warn)
+    missing = seam.all_missing(watch.effects, new.tree, new.name, warn, lower)
     return Progress(crossed, earlier, len(changes), None, list(writes), changed, missing)
+
+
+def _lower_effects(below: Stack, new: Release) -> list[seam.Effect]:
+    try:
+        beneath(below, new.tree, new.name)
+    except GraftError as error:
+        hint = f"only the last kit is rebased: carry the kits before it to vLLM {new.name} first"
+        raise GraftError(*(replace(problem, hint=hint) for problem in error.problems)) from None
+    return list(seam.effects_of(below, new.tree, new.name))
+
+
+def _history(kit: Kit, old: Release, below: Stack, warn: Warn) -> History | None:
+    """None for a nightly build that is no longer to be had."""
+    try:
+        history = history_on(old, kit, below)
+    except GraftError:
+        if not is_nightly(old.name):
+            raise
+        warn(f"no index has vLLM {old.name}, so nothing is merged; --from can name its wheel")
+        return None
+    if history.problems:
+        hint = f"make the kit fit vLLM {old.name}, or pass --from with the release that it fits"
+        raise GraftError(*(replace(problem, hint=hint) for problem in history.problems))
+    return history
 
 
 def _settled(kit: Kit, state: RebaseState, watch: Watch, carried: Carried) -> Files:

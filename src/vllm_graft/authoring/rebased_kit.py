@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from vllm_graft.authoring.check import ALONE
 from vllm_graft.authoring.drafts import release_prefix
 from vllm_graft.authoring.kit_files import Writes, misread
 from vllm_graft.authoring.relaid import Crossed, Relaid
@@ -14,6 +15,7 @@ from vllm_graft.kit.lock import LOCK_FILE, Pins, format_pins, read_pins
 from vllm_graft.kit.ranges import named_releases
 from vllm_graft.kit.reader import OVERRIDES_DIR
 from vllm_graft.kit.releases import precedence
+from vllm_graft.kit.stack import Stack
 
 __all__ = ["Crossed", "rebased_kit", "require_fit"]
 
@@ -50,7 +52,7 @@ def rebased_kit(kit: Kit, pins: Pins, crossed: Sequence[Crossed], old: str, new:
     return writes
 
 
-def require_fit(before: Kit, after: Kit, old: str, new: Release) -> None:
+def require_fit(before: Kit, after: Kit, old: str, new: Release, below: Stack = ALONE) -> None:
     """Plan the written kit exactly as `apply` will, and see that no other release lost a change."""
 
     def places(kit: Kit, release: str) -> list[str]:
@@ -59,4 +61,4 @@ def require_fit(before: Kit, after: Kit, old: str, new: Release) -> None:
     for release in {old, *before.releases} - {new.name}:
         if places(before, release) != places(after, release):
             raise misread()
-    plan_kit(after, read_pins(after.root), new.tree, new.name)
+    plan_kit(after, read_pins(after.root), new.tree, new.name, below)

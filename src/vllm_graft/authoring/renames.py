@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from vllm_graft.install.tree import File, Tree
+from vllm_graft.install.tree import File, FolderIndex, Tree
 
 Lines = frozenset[bytes]
 
@@ -15,14 +15,15 @@ _SIMILAR = 0.5
 _NEARLY_ALL = 0.8
 _STUB = 0.1
 _TIE = 0.05
+_COMPILED = (".so", ".cubin", ".a")
 _TELLING_LINE = re.compile(rb"^[ \t]*(?!# SPDX|import |from )(\S.{4,}\S)", re.MULTILINE)
 
 
 class Successors:
     """`old` is the earlier release. Without it, only a file of the same name can be found."""
 
-    def __init__(self, old: Tree | None, new: Tree) -> None:
-        self._old, self._new = old, new
+    def __init__(self, old: Tree | None, new: Tree, package: str = "vllm") -> None:
+        self._old, self._new, self._package = old, new, package
         self._lines: dict[str, Lines] = {}
 
     def of(self, path: str, was: File | None, anchors: Lines = frozenset()) -> list[str]:
@@ -34,7 +35,7 @@ class Successors:
         old_lines = telling_lines(was.data) if was else frozenset()
         anchors = anchors & old_lines if was else anchors
         scores: dict[str, float] = {}
-        for candidate in self._candidates(wanted):
+        for candidate in self._candidates(wanted, old_lines, anchors):
             lines = self._lines_of(candidate)
             if lines.isdisjoint(old_lines or anchors):
                 continue
@@ -46,18 +47,33 @@ class Successors:
         best = [p for p, score in scores.items() if score >= max(scores.values()) - _TIE]
         return [p for p in best if PurePosixPath(p).name == wanted.name] or best
 
-    def _candidates(self, wanted: PurePosixPath) -> Iterable[str]:
+    def _candidates(self, wanted: PurePosixPath, lines: Lines, anchors: Lines) -> Iterable[str]:
         if self._old is not None:
-            return (path for path in self._added if path.endswith(wanted.suffix or wanted.name))
+            # A file that is similar has a third of the lines, and a part most of the anchors.
+            clues = (*self._rarest(lines, 1 / 3), *self._rarest(anchors, _NEARLY_ALL))
+            holders = sorted({path for line in clues for path in self._added.get(line, ())})
+            return (path for path in holders if path.endswith(wanted.suffix or wanted.name))
         package = f"{wanted.with_suffix('')}/"
         return (
-            p for p in self._new.paths() if p.endswith(f"/{wanted.name}") or p.startswith(package)
+            p
+            for p in self._new.paths(self._package)
+            if p.endswith(f"/{wanted.name}") or p.startswith(package)
         )
 
+    def _rarest(self, lines: Lines, share: float) -> list[bytes]:
+        """So many of the lines that a file which has this share of them all has one."""
+        by_rarity = sorted(lines, key=lambda line: len(self._added.get(line, ())))
+        return by_rarity[: len(lines) - int(share * len(lines)) + 1]
+
     @cached_property
-    def _added(self) -> list[str]:
-        """A file that both releases have is a relative, however alike, and never a successor."""
-        return sorted(set(self._new.paths()) - set(self._old.paths() if self._old else ()))
+    def _added(self) -> dict[bytes, list[str]]:
+        """The new files that hold each line. One that both releases have is never a successor."""
+        holders: dict[bytes, list[str]] = {}
+        old = set(self._old.paths(self._package) if self._old else ())
+        for path in set(self._new.paths(self._package)) - old:
+            for line in () if path.endswith(_COMPILED) else self._lines_of(path):
+                holders.setdefault(line, []).append(path)
+        return holders
 
     def _lines_of(self, path: str) -> Lines:
         if path not in self._lines:
@@ -70,14 +86,15 @@ class Renamed:
     """A tree that shows renamed files at their old paths."""
 
     def __init__(self, tree: Tree, renames: Mapping[str, str]) -> None:
-        self._tree, self._renames = tree, renames
+        self._tree, self._renames = tree, dict(renames)
+        self._index = FolderIndex()
 
     def read(self, path: str) -> File | None:
         return self._tree.read(self._renames.get(path, path))
 
     def paths(self, folder: str = "vllm") -> Iterable[str]:
         yield from self._tree.paths(folder)
-        yield from (path for path in self._renames if path.startswith(f"{folder}/"))
+        yield from self._index.below(self._renames, folder)
 
 
 def has_left(was: File | None, now: File | None) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from vllm_graft.authoring.check import check
@@ -11,9 +11,8 @@ from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.operations import Warn
-from vllm_graft.install.plan import plan_kit
-from vllm_graft.kit import Kit
-from vllm_graft.kit.lock import read_pins
+from vllm_graft.install.plan import plan_stack
+from vllm_graft.kit.stack import Stack
 from vllm_graft.symbols import seam
 from vllm_graft.symbols.changed import Changed, changed_symbols
 from vllm_graft.symbols.gaps import Gap
@@ -23,7 +22,11 @@ from vllm_graft.symbols.syntax import collector_paused
 
 @dataclass(frozen=True)
 class Review:
-    """`runtime` are the gaps of our runtime, and `refusals` what else would stop `apply` today."""
+    """`runtime` are the gaps of our runtime, and `refusals` what else would stop `apply` today.
+
+    `old` is the release that the last kit is carried from, and `behind` are the kits before it
+    that were not written for `new` either.
+    """
 
     old: str | None
     new: str
@@ -31,6 +34,7 @@ class Review:
     runtime: list[Gap]
     changed: list[Changed]
     refusals: list[Problem]
+    behind: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -46,9 +50,21 @@ class Review:
 
 
 @collector_paused()
-def review(kit: Kit, old: Release | None, new: Release, warn: Warn) -> Review:
-    findings = check(kit, old, new, warn)
-    effects = [finding.effect for finding in findings if finding.effect]
+def review(stack: Stack, olds: Sequence[Release | None], new: Release, warn: Warn) -> Review:
+    """`olds` has, for each kit, the release that it was written for, or None if that is `new`."""
+    findings: list[Carried] = []
+    effects: list[seam.Effect] = []
+    changed: list[Changed] = []
+    for depth, (layer, old) in enumerate(zip(stack.layers, olds, strict=True)):
+        below, start = Stack(stack.layers[:depth]), seam.index_of(new.tree, effects).tree
+        with stack.blaming(layer.name):
+            own = check(layer.kit, old, new, warn, below, start)
+        own_effects = [finding.effect for finding in own if finding.effect]
+        for effect in own_effects:
+            effect.kit = layer.name if stack.layers[1:] else None
+        changed += changed_between(own_effects, old, new, warn) if old else []
+        findings += own
+        effects += own_effects
     index = seam.index_of(new.tree, effects)
     for finding in findings:
         finding.set_gaps(finding.effect.gaps(index, new.name) if finding.effect else [])
@@ -56,9 +72,11 @@ def review(kit: Kit, old: Release | None, new: Release, warn: Warn) -> Review:
             finding.notes.append(f"it is left out on vLLM {new.name} until the kit is rebased")
     runtime = seam.runtime_gaps(index, new.name)
     seam.warn_of_unparsed(index, warn)
-    changed = changed_between(effects, old, new, warn) if old else []
-    refusals = _refusals(kit, new, findings)
-    return Review(old.name if old else None, new.name, findings, runtime, changed, refusals)
+    behind = tuple(name for name, old in zip(stack.below.names, olds, strict=False) if old)
+    refusals, last = _refusals(stack, new, findings), olds[-1]
+    return Review(
+        last.name if last else None, new.name, findings, runtime, changed, refusals, behind
+    )
 
 
 def changed_between(
@@ -72,12 +90,12 @@ def changed_between(
         return []
 
 
-def _refusals(kit: Kit, new: Release, findings: list[Carried]) -> list[Problem]:
+def _refusals(stack: Stack, new: Release, findings: list[Carried]) -> list[Problem]:
     """A change that does not fit has said so itself."""
     try:
-        kit.changes_for(new.name)
+        stack.changes_for(new.name)
         if all(finding.fits for finding in findings):
-            plan_kit(kit, read_pins(kit.root), new.tree, new.name)
+            plan_stack(stack, new.tree, new.name)
     except GraftError as error:
         return list(error.problems)
     return []

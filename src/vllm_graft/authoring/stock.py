@@ -15,7 +15,7 @@ from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.install import Install, install_at
 from vllm_graft.install.operations import Warn, reading
 from vllm_graft.install.snapshot import Snapshot
-from vllm_graft.install.tree import File, Tree
+from vllm_graft.install.tree import File, FolderIndex, Tree
 from vllm_graft.kit.releases import is_release, release_of
 
 LATEST = "latest"
@@ -40,6 +40,7 @@ class Wheel:
             raise UsageError(Problem(f"{path} is not a wheel of vLLM", hint))
         self.release = release_of(versions[0])
         self._names = dict.fromkeys(filter(_is_package_file, names))
+        self._index = FolderIndex()
         self._files: dict[str, File] = {}
 
     def read(self, path: str) -> File | None:
@@ -53,7 +54,7 @@ class Wheel:
         return self._files.get(path)
 
     def paths(self, folder: str = "vllm") -> Iterable[str]:
-        return (name for name in self._names if name.startswith(f"{folder}/"))
+        return self._index.below(self._names, folder)
 
     def _damaged(self, error: Exception) -> GraftError:
         return refusal(f"{self._path} is not a whole wheel: {error}", "delete it and get it again")

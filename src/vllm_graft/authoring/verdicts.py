@@ -29,7 +29,8 @@ class Carried:
 
     `files` is its effect on the new release, and `unsettled` are those of them that someone must
     resolve or review. `upstream_diff` is what the release did to an override's stock file.
-    `gaps` are the symbols that its `effect` needs and the release lacks.
+    `gaps` are the symbols that its `effect` needs and the release lacks. `failed_at` is the first
+    file that a diff does not fit as it is written.
     """
 
     change: Change
@@ -40,6 +41,7 @@ class Carried:
     unsettled: list[str] = field(default_factory=list)
     renames: dict[str, str] = field(default_factory=dict)
     upstream_diff: str = ""
+    failed_at: str | None = None
     effect: Effect | None = None
     gaps: list[Gap] = field(default_factory=list)
 
@@ -47,6 +49,11 @@ class Carried:
         self.gaps = gaps
         if gaps and self.verdict is not Verdict.UPSTREAM:
             self.verdict = Verdict.MISSING
+
+    @property
+    def label(self) -> str:
+        """The change's name, with its kit's in a stack of several."""
+        return self.effect.label if self.effect else self.change.name
 
     @property
     def all_notes(self) -> list[str]:

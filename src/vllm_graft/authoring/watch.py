@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from vllm_graft.authoring.check import carry
 from vllm_graft.authoring.crossing import Crossing
 from vllm_graft.kit import Change, Override
-from vllm_graft.kit.lock import Pins
 from vllm_graft.symbols.gaps import Gap
 from vllm_graft.symbols.index import Index
 from vllm_graft.symbols.seam import Effect, index_of
 
 
 class Watch:
-    """`effects` are those of the changes that have crossed."""
+    """`effects` are those of the changes that have crossed, and `lower` of the kits beneath."""
 
-    def __init__(self, crossing: Crossing, changes: Sequence[Change], pins: Pins, old: str) -> None:
+    def __init__(
+        self,
+        crossing: Crossing,
+        changes: Sequence[Change],
+        pins: Mapping[str, str],
+        lower: Sequence[Effect],
+    ) -> None:
         self.crossing = crossing
         self.effects: list[Effect] = []
-        self._changes, self._pins, self._old = changes, pins, old
+        self.lower = lower
+        self._changes, self._pins = changes, pins
         self._forecast: Index | None = None
 
     def accept(self, effect: Effect) -> None:
@@ -38,12 +44,11 @@ class Watch:
         return gaps
 
     def _carried_ahead(self, effect: Effect) -> Index:
-        ahead = Crossing(self.crossing.new, lambda: self.crossing.history)
-        ahead.tree = self.crossing.tree
+        ahead = Crossing(self.crossing.new, lambda: self.crossing.history, self.crossing.tree)
         effects = [*self.effects, effect]
         for change in self._changes[len(effects) :]:
             ahead.accept(effects[-1].change, effects[-1].files)
             target = change.target if isinstance(change, Override) else ""
-            carried = carry(ahead, change, self._pins.get((self._old, target)), always_merge=False)
+            carried = carry(ahead, change, self._pins.get(target), always_merge=False)
             effects.append(carried.effect or Effect(change, ahead.tree, {}))
-        return index_of(ahead.new.tree, effects)
+        return index_of(ahead.new.tree, [*self.lower, *effects])

@@ -10,7 +10,7 @@ from vllm_graft.authoring import capture as capturing
 from vllm_graft.authoring.drafts import kit_or_empty
 from vllm_graft.authoring.install_edits import editing_install
 from vllm_graft.authoring.stock import Release, open_release
-from vllm_graft.cli.common import chosen_install, count, heading, summary
+from vllm_graft.cli.common import chosen_install, count, heading, kits_below, summary
 from vllm_graft.cli.kit_editing import locked_kit_folder
 from vllm_graft.cli.output import BOLD, GREEN, YELLOW, Output
 from vllm_graft.errors import Problem, UsageError
@@ -28,9 +28,10 @@ def capture(args: Namespace, output: Output) -> int:
         editing_install(install, wheel, output.warn) as edited,
     ):
         kit = kit_or_empty(root)
-        heading(output, install, kit)
+        below = kits_below(args)
+        heading(output, install, below.plus(kit))
         found = capturing.capture(
-            kit, edited, args.name, within, args.message, dry_run=args.dry_run
+            kit, edited, args.name, within, args.message, dry_run=args.dry_run, below=below
         )
 
     for path, state in found.states.items():
@@ -47,7 +48,7 @@ def capture(args: Namespace, output: Output) -> int:
     if found.diff and found.refreshed and not found.diff.release and len(kit.releases) > 1:
         output.warn(f"other releases share {found.diff.name}: run `graft check` on each")
     output.data(
-        summary(install, kit, ok=True)
+        summary(install, below.plus(kit), ok=True)
         | {
             "change": found.diff and found.diff.name,
             "refreshed": found.refreshed,

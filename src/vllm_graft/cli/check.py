@@ -8,12 +8,13 @@ from dataclasses import asdict
 
 from vllm_graft.authoring.markdown import render_review
 from vllm_graft.authoring.review import Review, review
-from vllm_graft.authoring.stock import LATEST, open_release
+from vllm_graft.authoring.stock import LATEST
 from vllm_graft.authoring.verdicts import Carried, Verdict
-from vllm_graft.cli.common import chosen_kit
+from vllm_graft.cli.common import chosen_stack
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
-from vllm_graft.cli.releases import old_release
+from vllm_graft.cli.releases import named_release, old_release
 from vllm_graft.errors import Problem, UsageError
+from vllm_graft.kit.stack import SHIPPED
 from vllm_graft.symbols.changed import Changed
 from vllm_graft.symbols.seam import RUNTIME, way_out
 
@@ -28,14 +29,24 @@ def check(args: Namespace, output: Output) -> int:
         raise UsageError(
             Problem("--markdown and --json both choose the output", "pass one of them")
         )
-    kit = chosen_kit(args)
-    new = open_release(args.release, output.status, output.warn)
-    old = old_release(args, output, kit, new.name, may_be_new=True)
-    found = review(kit, old, new, output.warn)
+    stack = chosen_stack(args)
+    kit, new = (
+        stack.top,
+        named_release(args, output, args.release),
+    )
+    # --from speaks of the last kit, as it does in a rebase.
+    unsaid = Namespace(**vars(args) | {"old": None})
+    olds = [
+        old_release(unsaid, output, k.kit, new.name, may_be_new=True) for k in stack.below.layers
+    ]
+    olds.append(old_release(args, output, kit, new.name, may_be_new=True))
+    found = review(stack, olds, new, output.warn)
     if args.markdown:
         output.line(render_review(found))
     else:
-        output.line(f"Kit in {kit.root}", DIM)
+        for layer in stack.layers:
+            name = f"{layer.name} " if stack.layers[1:] else ""
+            output.line(f"Kit {name}in {layer.kit.root}", DIM)
         _print_review(output, found, verbose=args.verbose)
     output.data(
         {
@@ -43,7 +54,7 @@ def check(args: Namespace, output: Output) -> int:
             "kit": str(kit.root),
             "from": found.old,
             "release": new.name,
-            "changes": [_fields(finding) for finding in found.findings],
+            "changes": [_fields(finding, stack.names[-1]) for finding in found.findings],
             "runtime": {"missing": [asdict(gap) for gap in found.runtime]},
             "changed_symbols": [asdict(changed) for changed in found.changed],
             "refusals": [asdict(problem) for problem in found.refusals],
@@ -67,13 +78,18 @@ def _hints(args: Namespace, found: Review) -> list[str]:
     gaps = [*found.runtime, *(gap for finding in found.findings for gap in finding.gaps)]
     # A rebase stops at a change that lacks a symbol, but cannot mend our own package.
     hints = [way_out(gap) for gap in gaps if gap.file.startswith("vllm_graft/") or not found.old]
+    for name in found.behind if not found.ok else ():
+        way = (
+            "use a vllm-graft that was" if name == SHIPPED else f"first rebase {name}, until it is"
+        )
+        hints.append(f"{way} fitted to vLLM {found.new}")
     if found.old:
         words = [found.new if args.release == LATEST else args.release]
         words += ["--from", args.old] if args.old else []
         hints.append(f"run `graft rebase {shlex.join(words)}` to carry the kit over")
     elif not all(finding.fits for finding in found.findings):
         hints.append("correct those changes, or pass --from with the release that they fit")
-    else:
+    elif not found.behind:
         hints += (problem.hint for problem in found.refusals)
     return list(dict.fromkeys(hints))
 
@@ -87,9 +103,7 @@ def _print_review(output: Output, found: Review, *, verbose: bool) -> None:
         lines = _hunk_lines(finding.upstream_diff)
         notes += lines if verbose or len(lines) <= _SHORT_DIFF_LINES else []
         notes += [_ACTIONS[finding.action]] if finding.action in _ACTIONS else []
-        output.row(
-            finding.verdict.value, _STYLES[finding.action], finding.change.name, notes, _WIDTH
-        )
+        output.row(finding.verdict.value, _STYLES[finding.action], finding.label, notes, _WIDTH)
     if found.runtime:
         output.row(Verdict.MISSING.value, RED, RUNTIME, list(map(str, found.runtime)), _WIDTH)
     if found.refusals:
@@ -103,9 +117,10 @@ def _hunk_lines(diff: str) -> list[str]:
     return [f"| {line}" for line in (first + rest).strip("\n").split("\n")] if first else []
 
 
-def _fields(finding: Carried) -> dict[str, object]:
+def _fields(finding: Carried, only_kit: str) -> dict[str, object]:
     return {
         "name": finding.change.name,
+        "kit": (finding.effect and finding.effect.kit) or only_kit,
         "form": finding.change.form,
         "verdict": finding.verdict.value,
         "fits": finding.fits,

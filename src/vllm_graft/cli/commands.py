@@ -125,7 +125,7 @@ def pin(args: Namespace, output: Output) -> int:
     was_kit = is_kit(kit.root)
     from vllm_graft.symbols.seam import require_symbols
 
-    require_symbols(install, kit, output.warn)
+    require_symbols(install, stack, output.warn)
     pins = engine.pin(install, stack, output.warn)
     for pinned in pins:
         output.row(pinned.state, DIM if pinned.state == "unchanged" else GREEN, pinned.path)

@@ -13,7 +13,7 @@ from vllm_graft.cli.usage import Parser
 from vllm_graft.kit.stack import kit_folder
 
 _EXIT_STATUS = "Exit status: 0 done, 1 the kit does not fit or the check failed, 2 bad usage."
-_RELEASE = "a release, `latest`, a wheel, or a folder that holds vllm/"
+_RELEASE = "a release, `latest`, `installed`, a wheel, or a folder that holds vllm/"
 
 _EXAMPLES = {
     "apply": [
@@ -129,7 +129,10 @@ def _run_from_own_module(args: argparse.Namespace, output: Output) -> int:
 
 def _define_add(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "source", metavar="FILE|URL", help="a diff, a mailbox, a pull request, or - for stdin"
+        "source",
+        nargs="?",
+        metavar="FILE|URL",
+        help="a diff, a mailbox, a pull request, or - for stdin",
     )
     command.add_argument("--name", help="its name in the kit (default: from its source)")
     command.add_argument(
@@ -140,6 +143,18 @@ def _define_add(command: argparse.ArgumentParser) -> None:
         help="leave out this file, folder or pattern of a git diff; may be repeated",
     )
     command.add_argument("--release", help=f"add it for this vLLM, not the install: {_RELEASE}")
+    command.add_argument(
+        "--from",
+        dest="old",
+        metavar="RELEASE|WHEEL",
+        help="re-cut a diff that was made for this other release, by three-way merge",
+    )
+    steps = command.add_mutually_exclusive_group()
+    for step, meaning in {
+        "continue": "take the files in .graft-add/ as resolved, and store the diff",
+        "abort": "discard .graft-add/",
+    }.items():
+        steps.add_argument(f"--{step}", dest="step", action="store_const", const=step, help=meaning)
     _add_flag(command, "--shared", "store it for every release, though the kit has release folders")
     _add_flag(command, "--replace", "overwrite the kit's diff of the same name")
     _add_flag(command, "-n --dry-run", "check the diff, write nothing")

@@ -15,10 +15,10 @@ from vllm_graft.authoring.rebased_kit import Crossed
 from vllm_graft.authoring.stock import Release, open_release
 from vllm_graft.authoring.verdicts import Carried, Verdict
 from vllm_graft.cli.check import print_changed
-from vllm_graft.cli.common import count
+from vllm_graft.cli.common import count, kits_below
 from vllm_graft.cli.kit_editing import locked_kit_folder
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
-from vllm_graft.cli.releases import old_release
+from vllm_graft.cli.releases import named_release, old_release
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.install.overrides import extends_stock
 from vllm_graft.kit import Kit, Override, read_kit
@@ -48,7 +48,9 @@ def rebase(args: Namespace, output: Output) -> int:
         state, old, new = _begun(args, output, kit)
         output.line(f"Kit in {root}", DIM)
         output.line(f"vLLM {old.name} -> {new.name}", DIM)
-        progress = rebasing.rebase(kit, old, new, state, skip=args.step == "skip", warn=output.warn)
+        progress = rebasing.rebase(
+            kit, old, new, state, skip=args.step == "skip", warn=output.warn, below=kits_below(args)
+        )
 
     for item in progress.crossed[progress.earlier :]:
         style = GREEN if item.files else YELLOW
@@ -59,7 +61,7 @@ def rebase(args: Namespace, output: Output) -> int:
     if progress.stop:
         _print_stop(output, kit, progress, progress.stop, show_hint=not args.json)
     else:
-        _print_end(output, kit, progress, new.name, show_hint=not args.json)
+        _print_end(output, kit, progress, new, show_hint=not args.json)
     output.data(
         {
             "ok": ok,
@@ -91,7 +93,7 @@ def _begun(args: Namespace, output: Output, kit: Kit) -> tuple[RebaseState, Rele
             fault = f"{state.new[1]} no longer holds vLLM {state.new[0]}"
             raise refusal(fault, f"put it back, then run {_WAYS_ON}")
         return state, first, second
-    new = open_release(args.release, output.status, output.warn)
+    new = named_release(args, output, args.release)
     old = old_release(args, output, kit, new.name, may_be_new=False)
     if old is None or old.name == new.name:
         message = f"nothing names a release, other than {new.name}, that the kit was written for"
@@ -141,11 +143,11 @@ def _print_stop(
 
 
 def _print_end(
-    output: Output, kit: Kit, progress: rebasing.Progress, new: str, *, show_hint: bool
+    output: Output, kit: Kit, progress: rebasing.Progress, new: Release, *, show_hint: bool
 ) -> None:
     outcomes = Counter(item.outcome for item in progress.crossed)
     totals = "".join(f", {number} {outcome}" for outcome, number in outcomes.items())
-    output.line(f"Rebased {count(progress.total, 'change')} onto vLLM {new}{totals}", BOLD)
+    output.line(f"Rebased {count(progress.total, 'change')} onto vLLM {new.name}{totals}", BOLD)
     if not kit.releases and read_kit(kit.root).releases:
         output.warn(
             "the kit now has release folders, and refuses a release that it was not fitted to"
@@ -158,7 +160,10 @@ def _print_end(
         has_proofs = any(
             item.files and item.carried.change.header.proofs for item in progress.crossed
         )
-        output.hint(f"install vllm=={new}, then run `graft {'prove' if has_proofs else 'apply'}`")
+        first = f"install vllm=={new.name}, then "
+        if new.source != new.name:
+            first = "" if os.path.isdir(new.source) else f"install {new.source}, then "
+        output.hint(f"{first}run `graft {'prove' if has_proofs else 'apply'}`")
 
 
 def _fields(carried: Carried) -> dict[str, object]:

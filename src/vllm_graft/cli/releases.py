@@ -1,10 +1,13 @@
-"""Works out which release `check` and `rebase` carry a kit from."""
+"""Works out between which releases `check`, `rebase` and `add` carry changes."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 
+from vllm_graft.authoring.index import is_cached, is_nightly
 from vllm_graft.authoring.stock import Release, installed_release, open_release
 from vllm_graft.cli.common import chosen_install
 from vllm_graft.cli.output import Output
@@ -15,13 +18,39 @@ from vllm_graft.kit.lock import read_pins
 from vllm_graft.kit.ranges import named_releases
 from vllm_graft.kit.releases import precedence
 
+INSTALLED = "installed"
+
+
+def named_release(
+    args: Namespace, output: Output, source: str, *, is_lazy: bool = False
+) -> Release:
+    """As `open_release`, or `installed`. The install stands in for a build that no index has.
+
+    With `is_lazy`, nothing is downloaded until its files are read.
+    """
+    if source == INSTALLED:
+        return installed_release(chosen_install(args, output), output.status, output.warn)
+    release = open_release(source, output.status, output.warn)
+    if release.opened or is_cached(release.name):
+        return release
+    install = _install(args, output)
+    if not install or install.release != release.name:
+        return release
+    if not is_nightly(release.name):
+        if is_lazy:
+            return release
+        with suppress(GraftError):
+            return replace(release, opened=release.tree)
+        output.warn(f"pip could not download vLLM {release.name}, so the install is read")
+    return installed_release(install, output.status, output.warn)
+
 
 def old_release(
     args: Namespace, output: Output, kit: Kit, new: str, *, may_be_new: bool
 ) -> Release | None:
     """None if nothing says, or if `may_be_new` and the kit is already written for `new`."""
     if args.old:
-        old = open_release(args.old, output.status, output.warn)
+        old = named_release(args, output, args.old, is_lazy=True)
         if kit.releases and old.name not in kit.releases:
             listed = ", ".join(sorted(kit.releases, key=precedence))
             raise UsageError(

@@ -11,7 +11,10 @@ from vllm_graft.install.lines import MORE_CONTEXT, Lines
 from vllm_graft.kit.hunk import CUT_OFF, REGENERATE, USUAL_CONTEXT, Hunk
 from vllm_graft.kit.text import encode
 
-REFRESH = "refresh the diff against this release, then run `graft apply --dry-run`"
+REFRESH = (
+    "if the diff was made for another release, re-cut it with `graft add FILE --from RELEASE`; "
+    "else refresh it, then run `graft apply --dry-run`"
+)
 
 _LONGEST_QUOTE = 200
 

@@ -16,7 +16,6 @@ ADAPTERS = "vllm_graft.adapters"
 
 _CAUGHT = re.compile(r"\b(ImportError|ModuleNotFoundError|(Base)?Exception)\b")
 _ASKS_THE_RELEASE = re.compile(r"version|hasattr|find_spec|TYPE_CHECKING", re.IGNORECASE)
-_SEAM_IMPORT = re.compile(rb"^\s*(from|import)\s.*\bseam\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def needs_of(source: bytes, path: str) -> tuple[Need, ...]:
     if (module := syntax.parse(source)) is None:
         return ()
     needs = list(_imports(module.body, path, ()))
-    may_declare = _SEAM_IMPORT.search(source) is not None
+    may_declare = b"Symbol(" in source and _imports_the_seam(module, path)
     if may_declare or (b"_graft" in source and b"attach" in source):
         for call in (node for node in ast.walk(module) if isinstance(node, ast.Call)):
             function = dotted(call.func).rpartition(".")[2]
@@ -53,6 +52,24 @@ def needs_of(source: bytes, path: str) -> tuple[Need, ...]:
                 adapter = Symbol(f"{ADAPTERS}.{text_of(call.args[0])}")
                 needs.append(Need(adapter, "attaches", path, call.lineno))
     return tuple(needs)
+
+
+def _imports_the_seam(module: ast.Module, path: str) -> bool:
+    """Other packages have a `Symbol` too."""
+    for statement in syntax.statements(module.body, deep=True):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            origin = (
+                syntax.imported_module(statement, path)
+                if isinstance(statement, ast.ImportFrom)
+                else ""
+            )
+            names = (f"{origin}.{alias.name}" for alias in statement.names)
+            if any(
+                "_graft." in name and name.endswith((".Symbol", ".seam", ".graft"))
+                for name in names
+            ):
+                return True
+    return False
 
 
 def _declaration(call: ast.Call, path: str) -> Need:

@@ -14,6 +14,7 @@ from vllm_graft.install.overrides import extends_stock
 from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit import Change, Diff, Kit, Override
 from vllm_graft.kit.header import override_header
+from vllm_graft.kit.stack import Stack, as_stack
 from vllm_graft.symbols.changed import Declared
 from vllm_graft.symbols.extending import stock_needs
 from vllm_graft.symbols.gaps import Edit, Gap, change_needs, undefined, unmet
@@ -28,7 +29,7 @@ RUNTIME = "vllm-graft's runtime"
 class Effect:
     """The files that a change writes over `before`, which is stock with the earlier changes.
 
-    `depends` stands in for a diff's Depends field.
+    `depends` stands in for a diff's Depends field. `kit` is set in a stack of several.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Effect:
         depends: str | None = None,
     ) -> None:
         self.change, self.files, self.depends = change, dict(files), depends
+        self.kit: str | None = None
         self.edits = [
             Edit(
                 path,
@@ -49,6 +51,10 @@ class Effect:
             for path, file in files.items()
             if file and path.endswith(".py")
         ]
+
+    @property
+    def label(self) -> str:
+        return f"{self.kit}: {self.change.name}" if self.kit else self.change.name
 
     def lay(self, tree: Overlay) -> None:
         """An extending override leaves the stock source in place, as a diff edits that."""
@@ -86,10 +92,10 @@ def index_of(stock: Tree, effects: Iterable[Effect]) -> Index:
     return Index(tree, extensions)
 
 
-def effects_of(changes: Iterable[Change], stock: Tree) -> Iterator[Effect]:
+def effects_of(stack: Stack, stock: Tree, release: str) -> Iterator[Effect]:
     """Those of the changes that apply. Planning reports the others."""
     tree = Overlay(stock)
-    for change in changes:
+    for layer, change in stack.changes_for(release):
         step = Overlay(tree)
         if isinstance(change, Override):
             step.changed[change.target] = File(change.content)
@@ -99,6 +105,7 @@ def effects_of(changes: Iterable[Change], stock: Tree) -> Iterator[Effect]:
             except GraftError:
                 continue
         effect = Effect(change, tree, step.changed)
+        effect.kit = layer.name if stack.layers[1:] else None
         effect.lay(tree)
         yield effect
 
@@ -109,28 +116,28 @@ def runtime_gaps(index: Index, release: str) -> list[Gap]:
 
 
 @collector_paused()
-def missing_symbols(
-    changes: Sequence[Change], stock: Tree, release: str, warn: Warn
-) -> list[Problem]:
-    """For a kit on a release that it has been fitted to. Changes that do not apply are left out."""
-    return all_missing(list(effects_of(changes, stock)), stock, release, warn)
+def missing_symbols(kits: Kit | Stack, stock: Tree, release: str, warn: Warn) -> list[Problem]:
+    """For kits on a release that they accept. Changes that do not apply are left out."""
+    return all_missing(list(effects_of(as_stack(kits), stock, release)), stock, release, warn)
 
 
-def require_symbols(install: Install, kit: Kit, warn: Warn) -> None:
+def require_symbols(install: Install, kits: Kit | Stack, warn: Warn) -> None:
     """A pin vouches for an override, and so for what it takes. It says nothing of our runtime."""
     with reading(install, warn) as stock:
-        found = missing_symbols(kit.changes_for(install.release), stock, install.release, warn)
+        found = missing_symbols(kits, stock, install.release, warn)
     if problems := [problem for problem in found if problem.change != RUNTIME]:
         raise GraftError(*problems)
 
 
-def all_missing(effects: Sequence[Effect], stock: Tree, release: str, warn: Warn) -> list[Problem]:
+def all_missing(
+    effects: Sequence[Effect], stock: Tree, release: str, warn: Warn, lower: Sequence[Effect] = ()
+) -> list[Problem]:
     """A gap in an adapter is listed under the first change that reaches it."""
-    index = index_of(stock, effects)
+    index = index_of(stock, [*lower, *effects])
     problems, seen = problems_of(runtime_gaps(index, release), RUNTIME), set[Gap]()
     for effect in effects:
         gaps = [gap for gap in effect.gaps(index, release) if gap not in seen]
-        problems += problems_of(gaps, effect.change.name)
+        problems += problems_of(gaps, effect.change.name, effect.kit)
         seen.update(gap for gap in gaps if gap.file)
     warn_of_unparsed(index, warn)
     return problems
@@ -153,7 +160,7 @@ def warn_of_unparsed(index: Index, warn: Warn) -> None:
 def declarations(effects: Iterable[Effect]) -> list[Declared]:
     """Our runtime's are of interest only to a kit that uses our adapters."""
     found = [
-        (need.symbol, need.path if need.path.startswith("vllm_graft/") else effect.change.name)
+        (need.symbol, need.path if need.path.startswith("vllm_graft/") else effect.label)
         for effect in effects
         for need in effect.needs
         if need.is_declared
@@ -163,8 +170,8 @@ def declarations(effects: Iterable[Effect]) -> list[Declared]:
     return found
 
 
-def problems_of(gaps: Iterable[Gap], owner: str) -> list[Problem]:
-    return [Problem(str(gap), way_out(gap), owner) for gap in gaps]
+def problems_of(gaps: Iterable[Gap], owner: str, kit: str | None = None) -> list[Problem]:
+    return [Problem(str(gap), way_out(gap), owner, kit=kit) for gap in gaps]
 
 
 def _depends(override: bytes) -> tuple[str, ...]:
