@@ -177,7 +177,9 @@ def test_a_step_that_would_go_to_flashinfer_repeats_only_with_our_kernel(case):
     biased = case.sampling([QWEN, {"logit_bias": {5: 1.0}}], seeded=False)
     assert not repeats(biased.with_our_kernel())
 
-    sampling.sampler.use_flashinfer = False
+    # Logits of another type turn the kernel off.
+    sampling = case.sampling([{"min_p": 0.1}], seeded=False).with_our_kernel()
+    assert repeats(sampling)
     assert len(tokens_of(sampling(case.row[None].float()))[0]) == 1
     assert not case.launches and not repeats(sampling)
 
