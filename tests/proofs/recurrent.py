@@ -8,10 +8,9 @@ import importlib.util
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from tests.proofs.support import DEVICE, torch
+from tests.proofs.support import DEVICE, changed_module, torch
 
 SLOTS = 8
-_FLA_PLACES = ("vllm.third_party.flash_linear_attention", "vllm.model_executor.layers.fla")
 
 
 class _Stateful:
@@ -160,12 +159,11 @@ class ConvPrefill(Conv):
 
 @functools.cache
 def _fla_ops():
-    ops = importlib.import_module(f"{next(filter(importlib.util.find_spec, _FLA_PLACES))}.ops")
+    kernels = changed_module("fused_recurrent")
     if DEVICE == "cpu":
         # The module binds tl.exp on import, before the interpreter swaps it for its own.
-        kernels = ops.fused_recurrent
         kernels.exp = lambda x: kernels.tl.exp(x)
-    return ops
+    return importlib.import_module(kernels.__package__)
 
 
 @functools.cache
