@@ -89,7 +89,8 @@ def gated_delta_batch(
         slot_mapping=None,
         is_prefilling=torch.tensor([not row.computed for row in rows]),
     )
-    if block_size:  # Where a release's scheduler chooses them, and not its builder.
+    # Where a release's scheduler chooses them, and not its builder.
+    if block_size and hasattr(common, "mamba_prefill_checkpoints"):
         common.mamba_prefill_checkpoints = checkpoints or {
             index: (whole * block_size, row.blocks[whole - 1])
             for index, row in enumerate(rows)
