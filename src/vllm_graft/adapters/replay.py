@@ -171,8 +171,15 @@ class StepReplay:
             self._failures += 1
             message = "graft: %s could not record %s, and tries again after %d steps"
             _logger.warning(message, NAME, stock.__name__, self._paused, exc_info=True)
-            self._recorder.recover()
+            self._recover()
         return not self._paused
+
+    def _recover(self) -> None:
+        try:
+            self._recorder.recover()
+        except RuntimeError:
+            _logger.exception("graft: %s is off: torch cannot record any more", NAME)
+            self.enabled = False
 
 
 _execute = functools.partial(_route, StepReplay.execute)

@@ -17,6 +17,9 @@ _TORCH_UTILS = Symbol("vllm.utils.torch_utils", wraps="async_tensor_h2d")
 
 _SMALL_BLOCKS = 8  # torch keeps tensors of up to 1 MiB in segments of their own.
 
+# The captures that CUDA gave up. torch's allocators may still point to them.
+_abandoned: list[Any] = []
+
 
 @dataclass
 class Tape:
@@ -46,9 +49,9 @@ class Recorder:
         _hook_into_vllm()
         # torch hands out streams in a circle. vLLM's captures use those of normal priority.
         self._stream = torch.cuda.Stream(priority=-1)
-        self._pool = torch.cuda.graph_pool_handle()
-        # A pool whose last graph is gone cannot be used again.
-        self._holds_pool = self.record(lambda: _touch(reserved_bytes, *[2**20] * _SMALL_BLOCKS))
+        self._reserved_bytes = reserved_bytes
+        self._is_pool_lost = False
+        self._open_pool()
 
     def record(self, call: Callable[[], Any]) -> Tape:
         self._tape, self._serving_stream = Tape(), torch.cuda.current_stream()
@@ -66,11 +69,15 @@ class Recorder:
     def recover(self) -> None:
         """After a recording that raised, lets torch run stock code, and record again."""
         self._tape = Tape()
-        # If CUDA gave the capture up, torch may still send allocations to the pool.
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
-        torch.cuda.empty_cache()  # During a capture, torch cannot free memory to make room.
-        self.record(lambda: _touch(1))  # Only a whole capture gives back the random generator.
+        if self._is_pool_lost:  # torch has not wound the capture up, and refuses another there.
+            self._is_pool_lost, self._holds_pool = False, Tape()
+            with contextlib.suppress(RuntimeError):  # Later versions end it by themselves.
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+                torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
+            torch.cuda.empty_cache()
+            self._open_pool()  # Only a whole capture also gives back the random generator.
+        else:
+            torch.cuda.empty_cache()  # During a capture, torch cannot free memory to make room.
 
     def splice(self, replay: Callable[[], object]) -> None:
         """Puts another graph's launch on the tape: one capture cannot hold another."""
@@ -84,6 +91,12 @@ class Recorder:
             self._tape.constants.append(upload())
         return self._tape.constants[-1]
 
+    def _open_pool(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        # A pool whose last graph is gone cannot be used again.
+        sizes = (self._reserved_bytes, *[2**20] * _SMALL_BLOCKS)
+        self._holds_pool = self.record(lambda: _touch(*sizes))
+
     def _begin_graph(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin(self._pool, capture_error_mode="relaxed")
@@ -94,7 +107,12 @@ class Recorder:
             return
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            graph.capture_end()
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                self._is_pool_lost = True
+                _abandoned.append(graph)
+                raise
         if not any("Graph is empty" in str(warning.message) for warning in caught):
             self._tape.graphs.append(graph.replay)
 
