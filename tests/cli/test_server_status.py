@@ -60,6 +60,18 @@ def test_the_table(server, capsys):
     ]
 
 
+def test_a_stacks_changes_are_listed_by_kit(server, capsys):
+    kits = [{"name": name, "changes": ["patches/a.patch"]} for name in ("@shipped", "mine")]
+    neighbours = [{"name": "triton", "version": "3.6.0"}]
+    server.answer = (200, STATUS | {"kits": kits, "neighbours": neighbours})
+    assert main(["status", "--url", server.url]) == 0
+    assert capsys.readouterr().out.splitlines()[1:4] == [
+        "triton 3.6.0 is patched too",
+        "  change    @shipped: patches/a.patch",
+        "  change    mine: patches/a.patch",
+    ]
+
+
 @pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/graft"])
 def test_any_usual_form_of_the_address(server, suffix):
     assert main(["status", "--url", f"{server.url}/root{suffix}"]) == 0

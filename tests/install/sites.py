@@ -32,17 +32,40 @@ STOCK = {
     "vllm/config/model.py": "class Model:\n    size = 1\n",
     "vllm/lonely/only.py": "ONLY = 1\n",
 }
+NEIGHBOUR = {
+    "flashinfer/__init__.py": "from flashinfer import decode\n",
+    "flashinfer/decode.py": CORE,
+    "flashinfer/jit/old.py": "OLD = 1\n",
+}
+NEIGHBOUR_FIX = unified("flashinfer/decode.py", CORE, FIXED_CORE)
 
 _SYMLINK_ABOVE_BYTES = 4 << 20
 
 
-def write_wheel(site: Path, version: str = RELEASE, files: dict[str, str] = STOCK) -> Path:
+def write_wheel(
+    site: Path, version: str = RELEASE, files: dict[str, str] = STOCK, name: str = "vllm"
+) -> Path:
     """Install as an installer does that uninstalls nothing first."""
-    info = f"vllm-{version}.dist-info"
-    files = files | {f"{info}/METADATA": f"Name: vllm\nVersion: {version}\n"}
+    info = f"{name}-{version}.dist-info"
+    files = files | {f"{info}/METADATA": f"Name: {name}\nVersion: {version}\n"}
     rows = [f"{p},{_record_hash(text.encode())},{len(text.encode())}" for p, text in files.items()]
     record = "\r\n".join([*rows, f"{info}/RECORD,,", ""])
     return write_files(site, files | {f"{info}/RECORD": record})
+
+
+def write_neighbour(site: Path, version: str = "0.6", files: dict[str, str] = NEIGHBOUR) -> Path:
+    return write_wheel(site, version, files, "flashinfer_python")
+
+
+def uninstall(site: Path, name: str) -> None:
+    """As pip does: every file in RECORD, and the dist-info."""
+    (info,) = site.glob(f"{name}-*.dist-info")
+    for path, *_ in record_rows(site, name):
+        (site / path).unlink(missing_ok=True)
+    shutil.rmtree(info)
+    for folder in sorted(site.rglob("*"), reverse=True):
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def copy_real_wheel(site: Path) -> Path:
@@ -80,16 +103,17 @@ def fingerprint(root: Path) -> dict[str, tuple[object, ...]]:
     return entries
 
 
-def record_rows(site: Path) -> list[list[str]]:
-    (record,) = site.glob("vllm-*.dist-info/RECORD")
+def record_rows(site: Path, name: str = "vllm") -> list[list[str]]:
+    (record,) = site.glob(f"{name}-*.dist-info/RECORD")
     return list(csv.reader(record.read_text().splitlines()))
 
 
-def untrue_rows(site: Path, among: Collection[str] | None = None) -> set[str]:
+def untrue_rows(site: Path, among: Collection[str] | None = None, name: str = "vllm") -> set[str]:
     """The package's files that RECORD lists wrongly, twice, or not at all."""
-    rows = [row for row in record_rows(site) if row[0].startswith("vllm/")]
+    rows = record_rows(site, name)
     if among is None:
-        among = [str(path.relative_to(site)) for path in (site / "vllm").rglob("*")]
+        tops = site.glob(f"{name.partition('_')[0]}*")
+        among = [str(path.relative_to(site)) for top in tops for path in top.rglob("*")]
     else:
         rows = [row for row in rows if row[0] in among]
     files = {path for path in among if (site / path).is_file()}

@@ -210,7 +210,7 @@ def test_an_edit_made_before_the_first_apply_is_kept_and_reported(kit):
     write_files(kit.site, {"vllm/core.py": CORE + "MINE = 1\n"})
     kit.apply()
     assert kit.read("vllm/core.py") == FIXED_CORE + "MINE = 1\n"
-    assert "vllm/core.py is not as vLLM's wheel shipped it" in kit.warnings[0]
+    assert "vllm/core.py is not as its wheel shipped it" in kit.warnings[0]
 
 
 def test_a_reinstall_over_the_kit_is_noticed_and_cleaned_up(kit):

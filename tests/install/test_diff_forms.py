@@ -105,7 +105,7 @@ def test_the_diff_that_broke_a_file_is_named_and_not_the_last_to_touch_it(bench)
 def test_a_diff_that_was_applied_by_hand_is_not_passed_off_as_upstream(bench):
     write_files(bench.site, {"vllm/core.py": FIXED_CORE})
     bench.add({"patches/fix.patch": FIX}).apply()
-    assert bench.warnings[0].startswith("vllm/core.py is not as vLLM's wheel shipped it")
+    assert bench.warnings[0].startswith("vllm/core.py is not as its wheel shipped it")
 
 
 def test_a_path_through_a_symlinked_folder_is_refused(bench, tmp_path):

@@ -18,12 +18,14 @@ from tests.install.faults import Killed, fault_at, read_only, watching_writes, w
 from tests.install.sites import (
     FIX,
     FIXED_CORE,
+    NEIGHBOUR_FIX,
     RECORD,
     RELEASE,
     STOCK,
     fingerprint,
     record_rows,
     run_python,
+    write_neighbour,
     write_wheel,
 )
 from tests.kit.builders import unified, write_files
@@ -53,7 +55,14 @@ def kit(bench, monkeypatch):
     write_files(bench.site, {RECORD: f"{bench.read(RECORD)}{bytecode.relative_to(bench.site)},,\n"})
     added = unified("vllm/extra/new.py", None, "NEW = 1\n")
     deleted = unified("vllm/lonely/only.py", "ONLY = 1\n", None)
-    return bench.add({"patches/a.patch": FIX + added + deleted})
+    write_neighbours(bench.site)
+    beside = NEIGHBOUR_FIX + unified("flashinfer/extra/new.py", None, "NEW = 1\n")
+    beside += unified("flashinfer/jit/old.py", "OLD = 1\n", None)
+    return bench.add({"patches/a.patch": FIX + added + deleted, "patches/b.patch": beside})
+
+
+def write_neighbours(site):
+    return write_wheel(write_neighbour(site), "3.6", {"triton/__init__.py": "A = 1\n"}, "triton")
 
 
 def modules(tree: dict) -> dict:
@@ -97,6 +106,7 @@ def test_a_fault_at_any_write_leaves_a_tree_that_is_or_becomes_whole(kit, tmp_pa
     if scenario != "first apply":
         kit.apply()
         kit.add({"patches/a.patch": FIX.replace("50", "51")})
+        kit.add({"patches/b.patch": unified("triton/__init__.py", "A = 1\n", "A = 2\n")})
     command = kit.revert if scenario == "revert" else kit.apply
     for write, before, after in trials(kit, tmp_path, command):
         succeeded = False
@@ -133,6 +143,7 @@ def test_any_one_read_only_file_or_folder_leaves_a_whole_tree(kit, tmp_path, sce
         assert fingerprint(kit.site) == before, obstacles[number]
         assert before != after
     assert {kit.site / RECORD, kit.site / "vllm/core.py", kit.site / "vllm"} < set(obstacles)
+    assert kit.site / "flashinfer_python-0.6.dist-info/RECORD" in obstacles
 
 
 @pytest.mark.parametrize("scenario", ["apply", "revert"])
@@ -191,7 +202,8 @@ def test_a_reinstall_after_a_crash_is_not_rolled_back(kit, tmp_path):
     write_wheel(kit.site)
     assert not kit.revert().changed
     files = {p: v for p, v in fingerprint(kit.site).items() if v[1]}
-    assert files == {p: v for p, v in fingerprint(write_wheel(tmp_path / "new")).items() if v[1]}
+    stock = fingerprint(write_neighbours(write_wheel(tmp_path / "new")))
+    assert files == {p: v for p, v in stock.items() if v[1]}
 
 
 def test_an_upgrade_that_overwrites_a_crashed_tree_is_not_rolled_back(kit):
@@ -201,7 +213,7 @@ def test_an_upgrade_that_overwrites_a_crashed_tree_is_not_rolled_back(kit):
     write_wheel(kit.site, "2.0.0", newer)
     kit.revert()
     assert {path: kit.read(path) for path in newer} == newer
-    assert [p.name for p in kit.site.glob("*.dist-info")] == ["vllm-2.0.0.dist-info"]
+    assert [p.name for p in kit.site.glob("vllm-*.dist-info")] == ["vllm-2.0.0.dist-info"]
     assert not (kit.site / "vllm/_graft").exists()
 
 

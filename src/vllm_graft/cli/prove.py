@@ -11,7 +11,7 @@ from dataclasses import asdict
 
 from vllm_graft.authoring import prove as proving
 from vllm_graft.authoring.runner import Runner
-from vllm_graft.cli.common import chosen_install, chosen_kit, heading, summary
+from vllm_graft.cli.common import chosen_install, chosen_stack, heading, summary
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
 
 _STYLES = {"proven": GREEN, "not run": YELLOW, "no proof": DIM}
@@ -27,12 +27,12 @@ _STRICT_HINT = (
 
 
 def prove(args: Namespace, output: Output) -> int:
-    kit, install = chosen_kit(args), chosen_install(args, output)
+    kit, install = chosen_stack(args), chosen_install(args, output)
     heading(output, install, kit)
     python = args.python or sys.executable
     runner = Runner(
         python=os.path.abspath(python) if os.sep in python else python,  # pytest runs in the kit.
-        kit=kit.root,
+        kit=kit.top.root,
         timeout=args.timeout,
         search_path=(install.site,) if args.site else (),
         isolate=args.isolate,
@@ -49,7 +49,8 @@ def prove(args: Namespace, output: Output) -> int:
     output.row("verdict", BOLD, f"{'stock':<9}{'patched':<9}change")
     refused = [f for f in findings if args.strict and f.unexcused]
     for finding in findings:
-        _print_finding(output, finding, finding in refused)
+        name = kit.label(finding.kit, finding.change)
+        _print_finding(output, finding, name, finding in refused)
     counts = Counter(finding.verdict for finding in findings)
     totals = ", ".join(f"{number} {verdict}" for verdict, number in counts.items())
     output.line(totals or "The kit has no changes for this release", BOLD)
@@ -63,7 +64,7 @@ def prove(args: Namespace, output: Output) -> int:
     return 0 if ok else 1
 
 
-def _print_finding(output: Output, finding: proving.Finding, is_refused: bool) -> None:
+def _print_finding(output: Output, finding: proving.Finding, name: str, is_refused: bool) -> None:
     results = (finding.stock, finding.patched)
     outcomes = "".join(f"{result.outcome if result else '-':<9}" for result in results)
     notes = [f"{finding.proof}: {finding.reason}"] if finding.reason else []
@@ -73,4 +74,4 @@ def _print_finding(output: Output, finding: proving.Finding, is_refused: bool) -
     if is_refused:
         notes.append(f"--strict does not accept this skip: {finding.unexcused}")
     style = RED if is_refused else _STYLES.get(finding.verdict, RED)
-    output.row(finding.verdict, style, outcomes + finding.change, notes)
+    output.row(finding.verdict, style, outcomes + name, notes)

@@ -30,6 +30,8 @@ _SHAPE = {
         }
     ],
 }
+# A server that an earlier version of graft patched leaves these out.
+_LATER = {"kits": [{"name": str, "changes": [str]}], "neighbours": [{"name": str, "version": str}]}
 
 
 def ask_server(url: str) -> dict[str, Any]:
@@ -50,7 +52,8 @@ def ask_server(url: str) -> dict[str, Any]:
         raise refusal(f"cannot reach {route}: {error}", hint) from None
     if not (_fits(found, _SHAPE) and found["processes"]):
         raise refusal(f"{route} did not answer with a kit's status", "pass --url of a vLLM server")
-    return {key: found[key] for key in _SHAPE}
+    later = {key: found[key] for key, shape in _LATER.items() if _fits(found.get(key), shape)}
+    return {key: found[key] for key in _SHAPE} | later
 
 
 def _parse(url: str) -> SplitResult:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-from vllm_graft.cli.common import chosen_kit, count
+from vllm_graft.cli.common import chosen_stack, count
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, Output
 from vllm_graft.errors import Problem, UsageError
 from vllm_graft.kit import digest_of
@@ -20,11 +20,17 @@ def server_status(args: Namespace, output: Output) -> int:
     if args.site or args.python:
         message = "--url names a server, and --python and --site an install"
         raise UsageError(Problem(message, "pass one of them"))
-    kit = chosen_kit(args) if args.kit else None
+    kit = chosen_stack(args) if args.kit else None
     found = ask_server(args.url)
     wanted = digest_of(kit, found["release"]) if kit else None
 
     output.line(f"vLLM {found['release']} at {args.url}", DIM)
+    for neighbour in found.get("neighbours", ()):
+        output.line(f"{neighbour['name']} {neighbour['version']} is patched too", DIM)
+    kits = found.get("kits", ())
+    for layer in kits:
+        for change in layer["changes"]:
+            output.row("change", DIM, f"{layer['name']}: {change}" if kits[1:] else change)
     expected, processes = wanted or found["digest"], found["processes"]
     for process in processes:
         style = GREEN if process["digest"] == expected else RED

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 _CACHED = re.compile(r"(.*)/__pycache__/(.+?)\.[^./]+(?:\.opt-\d)?\.pyc")
@@ -15,14 +16,27 @@ def source_of(path: str) -> str | None:
     return f"{cached[1]}/{cached[2]}.py" if cached else path.removesuffix("c")
 
 
+class Caches:
+    """The bytecode on disk. Each `__pycache__` is listed once, when it is first needed."""
+
+    def __init__(self, site: Path) -> None:
+        self._site = site
+        self._listed: set[str] = set()
+        self._by_source: dict[str | None, list[str]] = {}
+
+    def of(self, source: str) -> list[str]:
+        if not source.endswith(".py"):
+            return []
+        folder = f"{source.rpartition('/')[0]}/__pycache__"
+        if folder not in self._listed:
+            self._listed.add(folder)
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for name in sorted(os.listdir(f"{self._site}/{folder}")):
+                    path = f"{folder}/{name}"
+                    self._by_source.setdefault(source_of(path), []).append(path)
+        legacy = [f"{source}c"] if os.path.exists(f"{self._site}/{source}c") else []
+        return self._by_source.get(source, []) + legacy
+
+
 def bytecode_on_disk(site: Path, source: str) -> list[str]:
-    if not source.endswith(".py"):
-        return []
-    folder, _, name = source.rpartition("/")
-    try:
-        names = os.listdir(f"{site}/{folder}/__pycache__")
-    except (FileNotFoundError, NotADirectoryError):
-        names = []
-    cached = (f"{folder}/__pycache__/{n}" for n in names if n.startswith(name.removesuffix("py")))
-    legacy = [f"{source}c"] if os.path.exists(f"{site}/{source}c") else []
-    return sorted(path for path in cached if source_of(path) == source) + legacy
+    return Caches(site).of(source)

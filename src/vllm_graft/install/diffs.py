@@ -133,6 +133,7 @@ class _Editor:
             return
         try:
             require_patchable(path)
+            self.notes += self._targets.remarks(edit, path)
             if edit.unsupported:
                 hint = "ship the file in vendor_overrides/ instead, then run `graft pin`"
                 raise refusal(f"{edit.unsupported} cannot be applied from a diff", hint)

@@ -9,7 +9,7 @@ from vllm_graft.errors import refusal
 from vllm_graft.install.state import REINSTALL
 from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit.reader import PACKAGE_DIR
-from vllm_graft.runtime.layout import RUNTIME_DIR, STATE_FILE
+from vllm_graft.runtime.layout import KEPT_SUFFIX, NEIGHBOUR_LOADER, RUNTIME_DIR, STATE_FILE
 
 HOOKED_FILE = "vllm/__init__.py"
 
@@ -19,6 +19,9 @@ _HOOK = b'__import__("vllm._graft.startup", fromlist=["start"]).start()  # added
 def lay_loader(tree: Overlay) -> None:
     for source in sorted((PACKAGE_DIR / "runtime").glob("*.py")):
         tree.changed[f"{RUNTIME_DIR}/{source.name}"] = File(source.read_bytes())
+    for top in {path.partition("/")[0] for path in tree.changed if path.endswith(KEPT_SUFFIX)}:
+        if top != "vllm":
+            tree.changed[f"{top}/{NEIGHBOUR_LOADER}"] = tree.changed[f"{RUNTIME_DIR}/extension.py"]
     package = tree.read(HOOKED_FILE)
     if package is None:
         hint = "remove that change, then run `graft apply`"
@@ -29,10 +32,14 @@ def lay_loader(tree: Overlay) -> None:
         raise refusal("this file does not compile", REINSTALL, file=HOOKED_FILE) from None
 
 
+def is_hooked(tree: Tree) -> bool:
+    package = tree.read(HOOKED_FILE)
+    return package is not None and _HOOK in package.data
+
+
 def require_unhooked(stock: Tree) -> None:
     """Refuse a tree that was patched and has lost its state: stock cannot be told from kit."""
-    package = stock.read(HOOKED_FILE)
-    if package and _HOOK in package.data:
+    if is_hooked(stock):
         raise refusal(f"this install was patched, but {STATE_FILE} is gone", REINSTALL)
 
 

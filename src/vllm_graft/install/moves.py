@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from collections.abc import Iterable
 
 from vllm_graft.errors import GraftError, refusal
-from vllm_graft.install.tree import Tree
+from vllm_graft.install.tree import Overlay, Tree
 from vllm_graft.kit.text import encode
 from vllm_graft.runtime.layout import KEPT_SUFFIX
 
@@ -32,19 +33,39 @@ def missing_target(tree: Tree, path: str, lines: Iterable[str] = ()) -> GraftErr
 def namesakes(tree: Tree, path: str) -> list[str]:
     """The other files of the same name, and the package of that name, nearest first."""
     as_package = f"{posixpath.splitext(path)[0]}/__init__.py"
-    ending = f"/{posixpath.basename(path)}"
-    found = (p for p in tree.paths() if p != path and (p == as_package or p.endswith(ending)))
+    found = [p for p in _named(tree, path.partition("/")[0], posixpath.basename(path)) if p != path]
+    found += [as_package] if as_package not in found and tree.read(as_package) else []
     return sorted(found, key=lambda other: (other != as_package, _distance(path, other), other))
 
 
+def _named(tree: Tree, package: str, name: str) -> list[str]:
+    if not isinstance(tree, Overlay):
+        return _by_name(tree, package).get(name, [])
+    kept = [path for path in _named(tree.base, package, name) if path not in tree.changed]
+    changed = (path for path, file in tree.changed.items() if file and path.endswith(f"/{name}"))
+    return kept + [path for path in changed if path.startswith(f"{package}/")]
+
+
+@functools.lru_cache(maxsize=4)
+def _by_name(stock: Tree, package: str) -> dict[str, list[str]]:
+    paths: dict[str, list[str]] = {}
+    for path in stock.paths(package):
+        paths.setdefault(posixpath.basename(path), []).append(path)
+    return paths
+
+
 def holders(tree: Tree, path: str, lines: Iterable[str], within: str | None = "vllm") -> list[str]:
-    """The other files that hold most of `lines`: its namesakes, or else those below `within`."""
+    """The other files that hold most of `lines`: its namesakes, or else those below `within`.
+
+    `vllm` stands for the whole package that `path` is in.
+    """
     clues = _clues(lines)
     if not clues:
         return []
     found = _best(tree, namesakes(tree, path), clues)
     if found or within is None:
         return found
+    within = path.partition("/")[0] if within == "vllm" else within
     suffix = posixpath.splitext(path)[1]
     others = (p for p in tree.paths(within) if p != path and posixpath.splitext(p)[1] == suffix)
     kept = (other for other in others if not other.endswith(KEPT_SUFFIX))

@@ -45,7 +45,7 @@ def apply(
         plan = plan_stack(as_stack(kit), snapshot, install.release)
         touched = {*plan.files, *(path for change in plan.changes for path in change.files)}
         for path in filter(snapshot.differs_from_wheel, sorted(touched)):
-            warn(f"{path} is not as vLLM's wheel shipped it; it is taken as stock")
+            warn(f"{path} is not as its wheel shipped it; it is taken as stock")
         steps = steps_to(snapshot, plan)
         if not dry_run:
             _commit(install, steps, "apply")
@@ -97,7 +97,9 @@ def _writing(install: Install, warn: Warn, *, force: bool) -> Iterator[Snapshot]
         if transaction.is_interrupted(install.site):
             warn("recovering from an interrupted run")
         transaction.recover(install.site, force=force)
-        yield take_snapshot(install)
+        snapshot = take_snapshot(install)
+        snapshot.require_restorable()
+        yield snapshot
 
 
 def _changes_in(snapshot: Snapshot) -> list[AppliedChange]:

@@ -8,6 +8,7 @@ from itertools import count
 from vllm_graft.errors import refusal
 from vllm_graft.install.lines import split_lines
 from vllm_graft.install.moves import holders, missing_target, namesakes
+from vllm_graft.install.neighbours import doubts, is_neighbour
 from vllm_graft.install.targets import require_patchable
 from vllm_graft.install.tree import File, Overlay, Tree, is_folder
 from vllm_graft.kit import Override
@@ -16,6 +17,9 @@ from vllm_graft.runtime.layout import kept_path
 
 _RUNS_STOCK = re.compile(
     rb"^[ \t]*(from[ \t]+\S*_graft\b.*\brun_stock\b|[\w.]*\brun_stock\()", re.MULTILINE
+)
+_IMPORTS_RUN_STOCK = re.compile(
+    rb"^([ \t]*from[ \t]+)vllm(\._graft[ \t]+import[ \t]+run_stock[ \t]*(#|\r?$))", re.MULTILINE
 )
 
 
@@ -27,6 +31,13 @@ def extends_stock(override: Override) -> bool:
 def replaced_file(stock: Tree, override: Override, pins: Pins) -> File | None:
     """The stock file that an override replaces, or None if it adds a new one."""
     require_patchable(override.target)
+    top = override.target.partition("/")[0]
+    if top != "vllm" and not is_neighbour(stock, top):
+        raise refusal(
+            f"{top} is neither vllm nor a package that is installed beside it",
+            f"install {top} there, or move the override to its path under vllm/, "
+            "then run `graft pin`",
+        )
     file = stock.read(override.target)
     # A pin shows that the override was written to replace something.
     pinned = any(
@@ -41,6 +52,11 @@ def replaced_file(stock: Tree, override: Override, pins: Pins) -> File | None:
         lines = split_lines(override.content)
         likely = holders(stock, override.target, lines) or namesakes(stock, override.target)
         guess = f"; it may be meant for {' or '.join(likely[:3])}" if likely else ""
+        written = override.target.removeprefix("vllm/")
+        if "/" in written:
+            guess += f"; and no package {written.partition('/')[0]} is installed beside vLLM"
+        else:
+            guess += "; and a kit cannot add a file to the top of site-packages"
         raise refusal(
             f"it is read as an override of {override.target}, which this release lacks{guess}",
             "move it to its path under vllm/ or out of the kit, then run `graft pin`",
@@ -69,17 +85,36 @@ def lay_override(tree: Overlay, override: Override, release: str, pins: Pins) ->
     """
     path = override.target
     current = replaced_file(tree, override, pins)
+    notes = doubts(tree, path) if override.is_loose else []
     if current is None:
         tree.changed[path] = File(override.content)
-        return new_file_notes(tree.stock, override)
+        return notes + new_file_notes(tree.stock, override)
     source = tree.read(kept_path(path)) or current
     _require_pinned(override, release, pins, tree.stock.read(path) or source, source)
-    tree.changed[path] = File(override.content, current.mode)
+    tree.changed[path] = File(_as_installed(override), current.mode)
     if extends_stock(override):
+        _require_extensible(tree, path)
         places = (kept_path(path, depth) for depth in count())
         kept = next(place for place in places if not tree.read(place))
         tree.changed[kept] = File(current.data, current.mode)
-    return []
+    return notes
+
+
+def _as_installed(override: Override) -> bytes:
+    """A neighbour gets `run_stock` from a copy of its own, since it may be imported before vLLM."""
+    top = override.target.partition("/")[0].encode()
+    return _IMPORTS_RUN_STOCK.sub(rb"\g<1>" + top + rb"\g<2>", override.content)
+
+
+def _require_extensible(tree: Tree, path: str) -> None:
+    """Transformers finds a model's classes in the text of each file in its folder."""
+    package = tree.read(f"{path.rpartition('/')[0]}/__init__.py")
+    if package and path.count("/") > 1 and b" define_import_structure(_file)" in package.data:
+        raise refusal(
+            "its package reads its modules as text, so an override would hide what they define",
+            "make this change a diff, then run `graft apply`",
+            file=path,
+        )
 
 
 def _require_pinned(

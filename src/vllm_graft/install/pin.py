@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install.durable import replace_file
 from vllm_graft.install.locate import Install
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.operations import Warn, reading
 from vllm_graft.install.overrides import new_file_notes, pins_by_path, replaced_file
 from vllm_graft.install.plan import beneath
@@ -45,7 +46,9 @@ def pin(install: Install, kit: Kit | Stack, warn: Warn) -> list[Pinned]:
         if below.layers:
             lower = beneath(below, stock, release).changed
             tree.changed = {path: file for path, file in lower.items() if not stock.read(path)}
-        for override in (c for c in kit.changes_for(release) if isinstance(c, Override)):
+        for override in (
+            c for c in placed(kit, tree).changes_for(release) if isinstance(c, Override)
+        ):
             own = by_path.get(override.target, {})
             try:
                 if sha256 := _stock_hash(stock, tree, override, own, warn):
@@ -81,9 +84,9 @@ def _stock_hash(
     if not stock.differs_from_wheel(path):
         return replaced.sha256
     if replaced.data == override.content:
-        warn(f"{path} was copied over by hand; the file that vLLM's wheel shipped is pinned")
-        return stock.stock_record.sha256_of(path)
-    warn(f"{path} is not as vLLM's wheel shipped it; it is pinned as it is")
+        warn(f"{path} was copied over by hand; the file that its wheel shipped is pinned")
+        return stock.record_for(path).sha256_of(path)
+    warn(f"{path} is not as its wheel shipped it; it is pinned as it is")
     return replaced.sha256
 
 

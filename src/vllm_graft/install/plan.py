@@ -10,6 +10,7 @@ from vllm_graft.install.checks import check_result, compiles
 from vllm_graft.install.diffs import lay_diff
 from vllm_graft.install.loader import lay_loader
 from vllm_graft.install.namespaces import clashing_names
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.notes import Present
 from vllm_graft.install.overrides import extends_stock, lay_override, pins_by_path
 from vllm_graft.install.state import AppliedChange
@@ -122,7 +123,7 @@ class _Planner:
     def _lay_kit(self, layer: Layer) -> None:
         given = self._top_pins if layer is self._stack.layers[-1] else None
         pins = pins_by_path(layer.pins if given is None else given)
-        for change in layer.kit.changes_for(self._release):
+        for change in placed(layer.kit, self._tree).changes_for(self._release):
             attempt = Overlay(self._tree)
             try:
                 if isinstance(change, Override):
@@ -155,7 +156,7 @@ class _Planner:
             self._require_own_names(override, earlier)
         notes = lay_override(attempt, override, self._release, pins)
         if extends:
-            version = _Version(layer.name, override.name, File(override.content))
+            version = _Version(layer.name, override.name, attempt.changed[path])
             self.extended.setdefault(path, []).append(version)
         return notes
 

@@ -13,9 +13,16 @@ from vllm_graft.install.record import Displaced
 from vllm_graft.install.tree import File
 from vllm_graft.runtime.layout import ORIGINALS_DIR, READABLE_FORMATS, STATE_FILE, STATE_FORMAT
 
-REINSTALL = "run `pip install --force-reinstall --no-deps` on this vLLM, then `graft apply`"
+
+def reinstall(distribution: str) -> str:
+    name = "vLLM" if distribution == "vllm" else distribution
+    return f"run `pip install --force-reinstall --no-deps` on this {name}, then `graft apply`"
+
+
+REINSTALL = reinstall("vllm")
 
 _OUR_PATH = re.compile(r"vllm/.+|vllm-[^/]+\.dist-info/RECORD")
+_NEIGHBOURS_PATH = re.compile(r"(?!vllm/)(\w+|[^/]+\.dist-info)/.+")
 
 
 @dataclass(frozen=True)
@@ -57,8 +64,20 @@ class AppliedChange:
 
 
 @dataclass(frozen=True)
+class Neighbour:
+    """Another distribution, and the hash of each file that the kit gives it, or None if deleted."""
+
+    name: str
+    version: str
+    files: dict[str, str | None]
+
+
+@dataclass(frozen=True)
 class State:
-    """`kits` are the names of the stack's kits. Format 1 has one kit, without a name."""
+    """`kits` are the names of the stack's kits. Format 1 has one kit, without a name.
+
+    A neighbour has a state too, of its own `files` and `displaced_rows`, with its own version.
+    """
 
     release: str
     digest: str
@@ -67,6 +86,7 @@ class State:
     displaced_rows: Displaced
     sources: dict[str, str]
     kits: Sequence[str] = ("",)
+    neighbours: Sequence[Neighbour] = ()
 
     def __bytes__(self) -> bytes:
         changes = [vars(c) | {"notes": list(map(notes.stored, c.notes))} for c in self.changes]
@@ -74,10 +94,10 @@ class State:
         return json.dumps(fields, default=vars).encode() + b"\n"
 
     @classmethod
-    def parse(cls, data: bytes) -> State:
+    def parse(cls, data: bytes, path: str = STATE_FILE, distribution: str = "vllm") -> State:
         try:
             fields = json.loads(data)
-            require_format(fields["format"], STATE_FILE)
+            require_format(fields["format"], path)
             state = cls(
                 release=fields["release"],
                 digest=fields["digest"],
@@ -92,13 +112,17 @@ class State:
                 displaced_rows=[(index, row) for index, row in fields["displaced_rows"]],
                 sources=fields.get("sources", {}),
                 kits=list(fields.get("kits", [""])),
+                neighbours=[
+                    Neighbour(found["name"], found["version"], dict(found["files"]))
+                    for found in fields.get("neighbours", ())
+                ],
             )
-            state._check()
+            state._check(is_neighbours=distribution != "vllm")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise refusal("this file is damaged", REINSTALL, file=STATE_FILE) from None
+            raise refusal("this file is damaged", reinstall(distribution), file=path) from None
         return state
 
-    def _check(self) -> None:
+    def _check(self, *, is_neighbours: bool) -> None:
         """Raise unless each value is of the kind that graft writes."""
         texts = [self.release, self.digest, *(row for _, row in self.displaced_rows)]
         numbers = [index for index, _ in self.displaced_rows]
@@ -106,8 +130,10 @@ class State:
             texts += [change.name, change.form, change.sha256, *change.files, *change.notes]
         if not {change.kit for change in self.changes} <= set(map(str, self.kits)):
             raise ValueError
+        for found in self.neighbours:
+            texts += [found.name, *(checked_path(p, is_neighbours=True) for p in found.files)]
         for path, file in self.files.items():
-            checked_path(path)
+            checked_path(path, is_neighbours=is_neighbours)
             if file.stock is not None:
                 checked_path(file.stock.saved_at)
                 texts.append(file.stock.link or path)
@@ -118,9 +144,10 @@ class State:
             raise ValueError
 
 
-def checked_path(path: str) -> str:
-    """A path from the state or the journal. Graft writes only to the package and its RECORD."""
-    if not _OUR_PATH.fullmatch(path) or ".." in path.split("/") or not path.isprintable():
+def checked_path(path: str, *, is_neighbours: bool = False) -> str:
+    """A path from a state or the journal. Graft writes only to packages and their dist-info."""
+    form = _NEIGHBOURS_PATH if is_neighbours else _OUR_PATH
+    if not form.fullmatch(path) or ".." in path.split("/") or not path.isprintable():
         raise ValueError(path)
     return path
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from vllm_graft.install import transaction
 from vllm_graft.install.locate import Install
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.operations import Warn, lock, take_snapshot
 from vllm_graft.install.snapshot import Snapshot
 from vllm_graft.install.state import State
+from vllm_graft.install.tree import sha256_of
 from vllm_graft.kit import Change, Kit, digest_of
 from vllm_graft.kit.left_out import LeftOut, left_out
 from vllm_graft.kit.stack import Layer, Stack, as_stack, counterparts
@@ -57,16 +59,17 @@ class Status:
 def status(install: Install, kit: Kit | Stack, warn: Warn) -> Status:
     stack = as_stack(kit)
     kit_digest = digest_of(stack, install.release)
-    wanted, unused = stack.changes_for(install.release), left_out(stack, install.release)
     with lock(install, warn, shared=True):
         if transaction.is_interrupted(install.site):
             return Status("interrupted", None, kit_digest, [], [])
         snapshot = take_snapshot(install)
+        stack = Stack(tuple(Layer(one.name, placed(one.kit, snapshot)) for one in stack.layers))
+        wanted, unused = stack.changes_for(install.release), left_out(stack, install.release)
         applied = None if snapshot.reinstalled else snapshot.state
         changes = _compare(stack, wanted, applied)
         if applied is None:
-            if snapshot.managed:
-                warn("vLLM was reinstalled over a kit, and some of that kit's files are left")
+            if names := " and ".join(p.name for p in snapshot.packages if p.managed):
+                warn(f"vLLM was reinstalled over a kit, and that kit's files are left in {names}")
             return Status("stock", None, kit_digest, changes, [], [], unused)
         files = _files(snapshot)
     if any(file.state != "ok" for file in files):
@@ -95,8 +98,12 @@ def _compare(
 
 
 def _files(snapshot: Snapshot) -> list[FileStatus]:
+    found = {p: (m.applied, snapshot.condition(p)) for p, m in snapshot.managed.items()}
+    for path, applied in snapshot.unmanaged_neighbours().items():
+        now = sha256_of(snapshot.disk.read(path))
+        found[path] = applied, "ok" if now == applied else "stock" if now else "missing"
     return [
-        FileStatus(path, module_name(path) if managed.applied else None, snapshot.condition(path))
-        for path, managed in snapshot.managed.items()
+        FileStatus(path, module_name(path) if applied else None, state)
+        for path, (applied, state) in found.items()
         if not path.endswith(".pyc")
     ]

@@ -1,4 +1,4 @@
-"""Works out which file of the package a name in a diff means."""
+"""Works out which file, of vLLM or a package beside it, a name in a diff means."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from contextlib import suppress
 from functools import cached_property
 
 from vllm_graft.errors import GraftError, refusal
+from vllm_graft.install.neighbours import NOT_SHIPPED, doubts, is_neighbour, means_neighbour
 from vllm_graft.install.tree import Tree, is_folder
 from vllm_graft.kit.diff import FileEdit
-from vllm_graft.runtime.layout import KEPT_SUFFIX, RUNTIME_DIR, TRANSACTION_DIR
+from vllm_graft.runtime.layout import KEPT_SUFFIX, NEIGHBOUR_LOADER, RUNTIME_DIR, TRANSACTION_DIR
 
 _SIDE_PREFIX = re.compile(r"[abiwco]|old|new|orig|vllm-.+")
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _BACKUP_SUFFIX = re.compile(r"(\.orig|\.bak|\.old|\.new|~)$")
 _LITTER_SUFFIXES = (".orig", ".rej", ".bak", "~", ".pyc")
-_NOT_SHIPPED = ("tests", "docs", "examples", "benchmarks", "tools", "docker")
+# Where the repositories of Transformers and Triton keep their packages.
+_SOURCE_FOLDERS = ("src", "python")
 _COMPILED = ("csrc", "cmake", "rust", "CMakeLists.txt")
+_STARTS_PYTHON = re.compile(r"(site|user)customize\.py|.*\.pth")
 _LONGEST_PART_BYTES = 240
 _MOST_PARTS = 40
 _DROP_IT = "take that file out of the diff, then run `graft apply`"
@@ -31,15 +34,20 @@ class Targets:
         self._edits = edits
         sound = [edit for edit in edits if all(map(_is_sound, _names(edit)))]
         self._roots = {root for edit in sound for root in self._roots_in(edit)}
-        paths = [self._split(name)[0] for edit in sound for name in _names(edit)[:1]]
+        names = [_names(edit)[0] for edit in sound]
+        self._names_vllm = any(self._split(name)[0][0] == "vllm" for name in names)
+        paths = [self._split(name)[0] for name in names if not self._in_neighbour(name)]
+        self._has_neighbours = len(paths) < len(names)
         names_vllm = any("vllm" in parts for parts in paths)
-        outside = [parts[0] in _NOT_SHIPPED for parts in paths]
+        outside = [parts[0] in NOT_SHIPPED for parts in paths]
         self._from_package = not names_vllm and any(
             self._tree.read(_in_package(parts))
             for parts, is_outside in zip(paths, outside, strict=True)
-            if not is_outside or all(outside)
+            if not is_outside or (all(outside) and not self._has_neighbours)
         )
-        self._from_repository = names_vllm or (any(outside) and not self._from_package)
+        self._from_repository = names_vllm or (
+            (any(outside) or self._has_neighbours) and not self._from_package
+        )
 
     @cached_property
     def paths(self) -> set[str | None]:
@@ -71,6 +79,8 @@ class Targets:
 
     def named(self, name: str) -> str | None:
         _require_sound(name)
+        if neighbours := self._in_neighbour(name):
+            return neighbours
         parts, is_absolute = self._split(name)
         top, relative = parts[0], _in_package(parts)
         if top == "vllm" or (is_absolute and "vllm" in parts and not _in_site(name)):
@@ -79,19 +89,36 @@ class Targets:
             raise _outside_package(name)
         if self._from_package and (self._tree.read(relative) or self._has_folder(top)):
             return relative
-        if top in _COMPILED or top.endswith(".cmake"):
+        if (top in _COMPILED or top.endswith(".cmake")) and not self._has_neighbours:
             raise refusal(
                 "this is compiled into vLLM, and a wheel cannot take the change",
                 f"build vLLM from source with this diff, or {_DROP_IT}",
                 file="/".join(parts),
             )
-        if top in _NOT_SHIPPED or top.startswith(".") or (len(parts) == 1 and top.endswith(".md")):
+        if top in NOT_SHIPPED or top.startswith(".") or (len(parts) == 1 and top.endswith(".md")):
             return None
         if "vllm" in parts:
             return self._below_vllm(parts)
         if not self._from_repository and (len(parts) == 1 or self._has_folder(top)):
             return relative
         raise _outside_package(name)
+
+    def remarks(self, edit: FileEdit, path: str) -> list[str]:
+        """Say where a file goes, or refuse it, if its name could mean a place outside `vllm/`."""
+        parts = self._split(edit.name)[0]
+        if path != _in_package(parts):
+            return []
+        if parts[1:] or edit.new_name is None or self._tree.read(path):
+            return doubts(self._tree, path)
+        if self._from_package and not _STARTS_PYTHON.fullmatch(parts[0]):
+            return [f"{parts[0]} is read as {path}, since the diff's paths start in vllm/"]
+        if edit.old_name and any(hunk.old for hunk in edit.hunks):
+            return []
+        raise refusal(
+            f"a kit cannot add {parts[0]} to the top of site-packages",
+            f"write its path as {path} if it belongs there, or {_DROP_IT}",
+            file=parts[0],
+        )
 
     def display_name(self, name: str) -> str:
         return "/".join(self._split(name)[0])
@@ -100,14 +127,30 @@ class Targets:
         """The folders that the diff was made in, such as quilt's `fork.orig` and `fork`."""
         sides = [_parts(name) for name in _names(edit) if not _in_site(name)]
         for parts in sides:
-            if parts[0] not in _NOT_SHIPPED and "vllm" in parts[1:]:
+            if parts[0] not in NOT_SHIPPED and "vllm" in parts[1:]:
                 path = self._below_vllm(parts)
                 if self._tree.read(path):
                     yield tuple(parts[: -len(path.split("/"))])
         if len(sides) == 2 and not (edit.renames or edit.copies):
             (new_top, *new), (old_top, *old) = sides
             if new and new == old and new_top != old_top and "vllm" not in (new_top, old_top):
-                yield from ((new_top,), (old_top,))
+                tops = (_BACKUP_SUFFIX.sub("", top) for top in (new_top, old_top))
+                is_repository = new[0] == new_top or new[0] in _SOURCE_FOLDERS
+                if is_repository or not any(is_neighbour(self._tree, top) for top in tops):
+                    yield from ((new_top,), (old_top,))
+
+    def _in_neighbour(self, name: str) -> str | None:
+        """The path, if the name is that of a file in a package beside vLLM."""
+        parts, is_absolute = self._split(name)
+        is_nested = parts[0] in _SOURCE_FOLDERS and len(parts) > 2
+        top, *below = parts[is_nested:]
+        top = _BACKUP_SUFFIX.sub("", top)
+        path = "/".join([top, *below])
+        if not below or (is_absolute and not _in_site(name)):
+            return None
+        if is_nested or is_absolute or self._names_vllm:
+            return path if is_neighbour(self._tree, top) else None
+        return path if means_neighbour(self._tree, path) else None
 
     def _split(self, name: str) -> tuple[list[str], bool]:
         """A name's parts below the diff's root, and whether they still start at the disk's."""
@@ -132,9 +175,11 @@ class Targets:
 def require_patchable(path: str) -> None:
     """Refuse the paths that graft or Python itself writes."""
     _require_sound(path)
+    top, _, below = path.partition("/")
     ours = f"{path}/".startswith((f"{RUNTIME_DIR}/", f"{TRANSACTION_DIR}/"))
+    ours = ours or below == NEIGHBOUR_LOADER or top == "vllm_graft"
     is_bytecode = path.endswith(".pyc") or "/__pycache__/" in f"{path}/"
-    if ours or is_bytecode or path.endswith(KEPT_SUFFIX) or not path.startswith("vllm/"):
+    if ours or is_bytecode or path.endswith(KEPT_SUFFIX) or not (below and top.isidentifier()):
         hint = "change the module's own path instead, then run `graft apply`"
         raise refusal("a kit cannot change this path", hint, file=path)
 
@@ -168,7 +213,9 @@ def _fault_in(name: str) -> str | None:
 
 def _outside_package(name: str) -> GraftError:
     hint = f"write its path from vllm/ if it belongs there, or {_DROP_IT}"
-    return refusal("this is not part of the vllm package", hint, file=name)
+    return refusal(
+        "this is not part of the vllm package, or of one installed beside it", hint, file=name
+    )
 
 
 def _in_package(parts: list[str]) -> str:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_graft.errors import refusal
-from vllm_graft.install.bytecode import bytecode_on_disk, source_of
+from vllm_graft.install.bytecode import Caches, source_of
 from vllm_graft.install.durable import sync
 from vllm_graft.install.record import Record
 from vllm_graft.install.state import checked_path, require_format
@@ -28,12 +28,16 @@ from vllm_graft.runtime.layout import JOURNAL_FILE, STATE_FORMAT, TRANSACTION_DI
 
 
 class _Entry(NamedTuple):
-    """A step in the journal. `sha256` is that of the new content, and None for a deletion."""
+    """A step in the journal. `sha256` is that of the new content, and None for a deletion.
+
+    `record` is the RECORD of the neighbour that the path belongs to, and None within vLLM.
+    """
 
     number: int
     path: str
     sha256: str | None
     existed: bool
+    record: str | None = None
 
     def staged(self, site: Path) -> Path:
         return site / TRANSACTION_DIR / f"{self.number}.new"
@@ -92,10 +96,11 @@ def recover(site: Path, *, force: bool) -> None:
     if is_interrupted(site):
         entries = _read_journal(site)
         if not entries[-1].was_taken(site):
-            reinstalled = _reinstalled_files(site, entries[0])
+            reinstalled = _reinstalled_files(site, entries[0]) | _reinstalled_beside(site, entries)
+            caches = Caches(site)
             for entry in reversed(entries):
                 if entry.path not in reinstalled:
-                    _undo(site, entry, force=force)
+                    _undo(site, entry, caches, force=force)
         sync(_folders(site, entries))
         _close(site, entries)
     elif (site / TRANSACTION_DIR).exists():
@@ -124,6 +129,27 @@ def _reinstalled_files(site: Path, first: _Entry) -> set[str]:
     return {path for record in theirs for path in (first.path, *record.paths())}
 
 
+def _reinstalled_beside(site: Path, entries: Sequence[_Entry]) -> set[str]:
+    """The same among the neighbours. One's RECORD is then none of those that the run knew."""
+    paths: set[str] = set()
+    for record in {entry.record for entry in entries if entry.record}:
+        own = [entry for entry in entries if entry.record == record]
+        writes = [entry for entry in own if entry.path == record]
+        first, found = writes[0], _content(site / record)
+        known = {entry.sha256 for entry in writes} | {_content(first.backup(site))}
+        is_open = first.was_taken(site) and os.path.lexists(first.backup(site))
+        if is_open and found not in known:
+            # What the run added is still its own to take back, unless the new wheel has it too.
+            name = record.partition("-")[0]
+            rows = b"".join(path.read_bytes() for path in site.glob(f"{name}-*.dist-info/RECORD"))
+            paths |= {*Record.parse(rows).paths(), *(entry.path for entry in own if entry.existed)}
+    return paths
+
+
+def _content(path: Path) -> str | None:
+    return File(path.read_bytes()).sha256 if path.is_file() else None
+
+
 def _stage(site: Path, steps: Sequence[Step]) -> list[_Entry]:
     _make_folder(site / TRANSACTION_DIR)
     entries, written = [], []
@@ -131,7 +157,7 @@ def _stage(site: Path, steps: Sequence[Step]) -> list[_Entry]:
     for number, step in enumerate(steps):
         target = site / step.path
         existed = present.get(step.path, os.path.lexists(target))
-        entry = _Entry(number, step.path, sha256_of(step.file), existed)
+        entry = _Entry(number, step.path, sha256_of(step.file), existed, step.record)
         if step.file:
             _write(entry.staged(site), step.file, replacing=target)
             written += [entry.staged(site)] if step.file.link is None else []
@@ -158,24 +184,21 @@ def _take(site: Path, entry: _Entry) -> None:
         entry.staged(site).replace(target)
 
 
-def _undo(site: Path, entry: _Entry, *, force: bool) -> None:
+def _undo(site: Path, entry: _Entry, caches: Caches, *, force: bool) -> None:
     """Take back one step. Safe to repeat, since a rollback can be interrupted too."""
     target, backup = site / entry.path, entry.backup(site)
     if not entry.was_taken(site) or (entry.existed and not os.path.lexists(backup)):
         return
     is_source = source_of(entry.path) is None
-    if (
-        is_source
-        and not force
-        and sha256_of(Disk(site).read(entry.path)) not in (entry.sha256, None)
-    ):
+    found = sha256_of(Disk(site).read(entry.path)) if is_source and not force else None
+    if found not in (entry.sha256, None) and found != _content(backup):
         raise refusal(
             "edited after a run of graft was interrupted, and recovery would discard the edit",
             "save the edit elsewhere, then run `graft apply --force`",
             file=entry.path,
         )
-    for cached in bytecode_on_disk(site, entry.path):
-        (site / cached).unlink()
+    for cached in caches.of(entry.path):
+        (site / cached).unlink(missing_ok=True)
     if entry.existed:
         _make_folder(target.parent)
         backup.replace(target)
@@ -193,7 +216,9 @@ def _read_journal(site: Path) -> list[_Entry]:
         if not entries:
             raise ValueError
         for entry in entries:
-            checked_path(entry.path)
+            checked_path(entry.path, is_neighbours=entry.record is not None)
+        if not {entry.record for entry in entries} <= {None, *(entry.path for entry in entries)}:
+            raise ValueError
         return entries
     except (ValueError, LookupError, TypeError, RecursionError):
         hint = f"delete {site / TRANSACTION_DIR}, reinstall vLLM, then run `graft apply`"

@@ -45,6 +45,8 @@ class Tree(Protocol):
         """Every file below `folder`."""
         ...
 
+    def __hash__(self) -> int: ...
+
 
 def is_folder(tree: Tree, path: str) -> bool:
     return any(tree.paths(path))

@@ -1,5 +1,6 @@
 """Finds a kit and reads its files."""
 
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,10 @@ __all__ = [
 ]
 
 PACKAGE_DIR = Path(__file__).absolute().parents[1]
+
+_SITE = "site-packages/"
+# Whether that package is installed is for the planner to say.
+_NEIGHBOURS_FILE = re.compile(r"[A-Za-z_]\w*/(?!vllm/).+")
 
 
 def shipped_kit() -> Path:
@@ -88,11 +93,15 @@ def _overrides(
     for file in files:
         if file.startswith("vllm/"):
             yield _override(root, prefix + file, release, file)
+        elif file.startswith(_SITE) and "/" in file.removeprefix(_SITE):
+            yield _override(root, prefix + file, release, file.removeprefix(_SITE))
         elif implies_vllm and not is_note(file):
             yield _override(root, prefix + file, release, f"vllm/{file}")
+        elif _NEIGHBOURS_FILE.fullmatch(file) and not is_note(file):
+            yield _override(root, prefix + file, release, file)
         elif not is_note(file):
             raise refusal(
-                "an override must sit at its path under vllm/",
+                "an override must sit at its path under vllm/, or under another package",
                 f"move it into {OVERRIDES_DIR}/vllm/ or {OVERRIDES_DIR}/RELEASE/vllm/, "
                 "then run `graft pin`",
                 change=prefix + file,

@@ -20,6 +20,7 @@ class Identity:
     """`files` has each managed file's hash, or None if deleted; `sources`, those of vllm_graft.
 
     `kits` has the changes again, by the name of the kit that they are from, in the stack's order.
+    `neighbours` has the version of each other distribution that the kit changes.
     """
 
     digest: str
@@ -28,6 +29,7 @@ class Identity:
     files: dict[str, str | None]
     sources: dict[str, str]
     kits: dict[str, list[str]] = field(default_factory=dict)
+    neighbours: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def modules(self) -> dict[str, str]:
@@ -52,12 +54,15 @@ def verify_tree(site: Path, who: str | None = None) -> Identity:
         if state["format"] not in READABLE_FORMATS:
             raise ValueError(f"format {state['format']}")
         files = {p: f["applied"] for p, f in state["files"].items() if not p.endswith(".pyc")}
+        neighbours = state.get("neighbours", ())
+        files |= {path: applied for found in neighbours for path, applied in found["files"].items()}
+        versions = {found["name"]: found["version"] for found in neighbours}
         names = tuple(change["name"] for change in state["changes"])
         kits: dict[str, list[str]] = {name: [] for name in state.get("kits", [""])}
         for change in state["changes"]:
             kits[change.get("kit", "")].append(change["name"])
         sources = state.get("sources", {})
-        kit = Identity(state["digest"], state["release"], names, files, sources, kits)
+        kit = Identity(state["digest"], state["release"], names, files, sources, kits, versions)
     except (OSError, ValueError, LookupError, TypeError) as error:
         fault = f"{STATE_FILE} cannot be read ({error})"
     else:

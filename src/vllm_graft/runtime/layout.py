@@ -11,6 +11,11 @@ RUNTIME_DIR = "vllm/_graft"
 STATE_FILE = f"{RUNTIME_DIR}/state.json"
 ORIGINALS_DIR = f"{RUNTIME_DIR}/originals"
 
+# In the dist-info of each other distribution that a kit changes: its own state and originals.
+NEIGHBOUR_DIR = "graft"
+# In such a package, if an override extends one of its modules.
+NEIGHBOUR_LOADER = "_graft.py"
+
 # Outside RUNTIME_DIR, because a revert removes that folder while its journal is still needed.
 TRANSACTION_DIR = "vllm/.graft-transaction"
 JOURNAL_FILE = f"{TRANSACTION_DIR}/journal.json"

@@ -76,6 +76,8 @@ def _document(reports: list[Report]) -> dict[str, Any]:
         "digest": kit.digest,
         "release": kit.release,
         "changes": kit.changes,
+        "kits": [{"name": name, "changes": changes} for name, changes in kit.kits.items()],
+        "neighbours": [{"name": name, "version": found} for name, found in kit.neighbours.items()],
         "processes": processes,
     }
 
