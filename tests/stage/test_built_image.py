@@ -142,7 +142,7 @@ def test_the_example_dockerfile(tmp_path):
     example = (ROOT / "examples/Dockerfile").read_text()
     assert "\n".join(example.splitlines()[-3:]) in (ROOT / "docs/package.md").read_text()
     build_wheel(ROOT, tmp_path)
-    checks = f"RUN graft status && find /usr/local/lib -name {library_name()} | grep .\n"
+    checks = f"RUN graft status && find /opt/python -name {library_name()} | grep .\n"
     write_files(tmp_path, {"Dockerfile": example + checks})
     options = [*OPTIONS, "--layers=false", f"--build-arg=BASE_IMAGE={BASE}"]
     tag = "localhost/vllm-graft:example-under-test"
