@@ -74,7 +74,7 @@ def test_it_keeps_its_changes_when_it_gains_the_kits_own_folders(bench, graft, f
 
 
 @pytest.mark.parametrize(
-    "beside", [{"vllm/__init__.py": ""}, {"vllm/vllm/core.py": ""}, {"download.patch": FIX}]
+    "beside", [{"vllm/__init__.py": ""}, {"vllm/vllm/core.py": ""}, {"downloads/a.patch": FIX}]
 )
 def test_what_lies_beside_a_kits_own_folders_is_no_part_of_it(bench, beside):
     assert bench.add(beside).apply().plan.changes == []

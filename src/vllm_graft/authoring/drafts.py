@@ -12,7 +12,7 @@ from vllm_graft.kit import Diff, Kit, is_kit, read_kit
 from vllm_graft.kit.header import diff_header
 from vllm_graft.kit.lock import LOCK_FILE, format_pins
 from vllm_graft.kit.reader import PATCHES_DIR
-from vllm_graft.kit.series import SERIES_FILE, is_diff_name, listed_name
+from vllm_graft.kit.series import SERIES_FILE, is_diff_name, listed_name, series_line
 from vllm_graft.kit.text import decode, encode, without_comment
 
 _NAME = re.compile(r"\w[\w.+@=,-]{0,199}")
@@ -76,7 +76,7 @@ def series_with(kit: Kit, prefix: str, names: list[str]) -> Writes:
         text, names = "", [*present, *names]
         if names == sorted(names) and all(is_diff_name(n) and "/" not in n for n in names):
             return {}
-    return {series: _appended(text, names)}
+    return {series: _appended(text, list(map(series_line, names)))}
 
 
 def series_without(kit: Kit, prefix: str, names: list[str]) -> Writes:

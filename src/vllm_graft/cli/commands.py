@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from vllm_graft import install as engine
 from vllm_graft.cli.common import (
@@ -20,11 +21,14 @@ from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
 from vllm_graft.install.state import AppliedChange
 from vllm_graft.install.status import ChangeStatus
 from vllm_graft.kit import Stack, is_kit, read_kit
+from vllm_graft.kit.finding import enclosing_kit
+from vllm_graft.kit.folders import loose_diff_files
 from vllm_graft.kit.left_out import LeftOut, left_out
 from vllm_graft.kit.lock import LOCK_FILE
 
 Command = Callable[[Namespace, Output], int]
 
+_MOST_IGNORED = 20
 _VERDICTS = {
     "applied": ("The install matches the kit", None),
     "stock": ("The kit is not applied", "run `graft apply`"),
@@ -32,6 +36,10 @@ _VERDICTS = {
     "modified": (
         "Managed files have changed since the kit was applied",
         "keep the edits with `graft capture NAME`, or discard them with `graft apply --force`",
+    ),
+    "altered": (
+        "The kit is applied, and other files are not as their wheel shipped them",
+        "keep the edits with `graft capture NAME`, or reinstall the package and run `graft apply`",
     ),
     "interrupted": (
         "A run of graft was interrupted, and vLLM may refuse to start",
@@ -44,6 +52,8 @@ def apply(args: Namespace, output: Output) -> int:
     """bring the install to exactly stock + this kit, or change nothing"""
     kit, install = chosen_stack(args), chosen_install(args, output)
     heading(output, install, kit)
+    if not args.kits and not enclosing_kit(Path.cwd()) and loose_diff_files(Path.cwd()):
+        output.warn("this folder holds diffs, and is not a kit until `graft pin` has run in it")
     outcome = engine.apply(install, kit, output.warn, dry_run=args.dry_run, force=args.force)
     plan = outcome.plan
     assert plan is not None
@@ -98,7 +108,7 @@ def status(args: Namespace, output: Output) -> int:
         return server_status(args, output)
     kit, install = chosen_stack(args), chosen_install(args, output)
     heading(output, install, kit)
-    found = engine.status(install, kit, output.warn)
+    found = engine.status(install, kit, output.warn, every_file=args.all)
     names = _labels(found.changes, found.applied_kits, kit.names)
     for change, name in zip(found.changes, names, strict=True):
         output.row(change.state, GREEN if change.state == "applied" else YELLOW, name, change.notes)
@@ -149,6 +159,9 @@ def _labels(changes: Sequence[AppliedChange | ChangeStatus], *stacks: Sequence[s
 
 
 def _print_left_out(output: Output, stack: Stack, unused: Sequence[LeftOut]) -> None:
-    for found in unused:
+    ignored = [found for found in unused if found.state == "ignored"]
+    for found in (*(f for f in unused if f.state != "ignored"), *ignored[:_MOST_IGNORED]):
         reason = found.reason and f" ({found.reason})"
         output.row(found.state, DIM, stack.label(found.kit, found.name) + reason)
+    if rest := len(ignored[_MOST_IGNORED:]):
+        output.row("ignored", DIM, f"{rest:,} more, which --json lists")

@@ -23,7 +23,7 @@ _EXAMPLES = {
     ],
     "revert": ["--site /usr/local/lib/python3.12/dist-packages"],
     "pin": ["--kit my-kit", "--kit my-quilt-folder"],
-    "status": ["--kit my-kit", "--url http://localhost:8000"],
+    "status": ["--kit my-kit", "--all", "--url http://localhost:8000"],
     "add": ["fix.patch", "https://github.com/vllm-project/vllm/pull/44253 --name speculator"],
     "capture": ["log-steps -m 'Log each scheduling step'", "log-steps vllm/v1/core"],
     "check": ["0.35.0", "latest --markdown", "dist/vllm-0.35.0-cp38-abi3-linux_x86_64.whl"],
@@ -101,9 +101,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_flag(apply, "-n --dry-run", "check the kit, write nothing")
     for command in (apply, revert):
         _add_flag(command, "--force", "discard edits to managed files")
-    add("status", commands.status.__doc__).add_argument(
-        "--url", help="ask the server there, with the key in VLLM_API_KEY if set"
-    )
+    scope = add("status", commands.status.__doc__).add_mutually_exclusive_group()
+    scope.add_argument("--url", help="ask the server there, with the key in VLLM_API_KEY if set")
+    _add_flag(scope, "--all", "also hold every file that the kit does not manage against RECORD")
     add("pin", commands.pin.__doc__)
     _define_add(add("add", "bring a diff or a GitHub pull request into the kit", "FILE|URL"))
     summary = "turn edits in the install into a diff in the kit, or refresh one"

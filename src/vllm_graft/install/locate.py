@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vllm_graft.errors import Problem, UsageError, refusal
 from vllm_graft.kit.releases import release_of
+from vllm_graft.runtime.layout import STATE_FILE
 
 # The current folder is left out, as it is for the `vllm` command.
 _PROBE = """
@@ -52,7 +53,7 @@ def find_install(python: str = sys.executable) -> Install:
             hint = f"pass --python {serving}, which runs the vllm command"
         raise refusal(f"vLLM is not installed for {python}", hint)
     site = Path(origin).parents[1].resolve()
-    if not _dist_infos(site):
+    if not _dist_infos(site) and not (site / STATE_FILE).exists():
         raise refusal(
             f"{python} imports vLLM from {site}, which is a source tree or an editable install",
             f"install a vLLM wheel, or pass --site {site} to patch that folder all the same",

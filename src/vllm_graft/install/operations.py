@@ -17,6 +17,7 @@ from vllm_graft.install.state import AppliedChange
 from vllm_graft.install.steps import Step, steps_to
 from vllm_graft.kit import Kit
 from vllm_graft.kit.stack import Stack, as_stack, counterparts
+from vllm_graft.kit.unused import require_no_strays
 
 Warn = Callable[[str], None]
 
@@ -38,11 +39,15 @@ def apply(
     install: Install, kit: Kit | Stack, warn: Warn, *, dry_run: bool = False, force: bool = False
 ) -> Outcome:
     """Bring the install to exactly stock + `kit`, or change nothing."""
+    stack = as_stack(kit)
+    for layer in stack.layers:
+        with stack.blaming(layer.name):
+            require_no_strays(layer.kit)
     opened = reading(install, warn) if dry_run else _writing(install, warn, force=force)
     with opened as snapshot:
         if not force:
             _require_no_edits(snapshot, "apply")
-        plan = plan_stack(as_stack(kit), snapshot, install.release)
+        plan = plan_stack(stack, snapshot, install.release)
         touched = {*plan.files, *(path for change in plan.changes for path in change.files)}
         for path in filter(snapshot.differs_from_wheel, sorted(touched)):
             warn(f"{path} is not as its wheel shipped it; it is taken as stock")

@@ -16,7 +16,7 @@ from vllm_graft.install.tree import Overlay, Tree
 from vllm_graft.kit import Kit, Override
 from vllm_graft.kit.folders import PATCHES_DIR, is_kit
 from vllm_graft.kit.lock import LOCK_FILE, Pins, format_pins, read_pins
-from vllm_graft.kit.series import SERIES_FILE
+from vllm_graft.kit.series import SERIES_FILE, series_line
 from vllm_graft.kit.stack import Stack, as_stack
 from vllm_graft.kit.text import encode
 
@@ -60,7 +60,10 @@ def pin(install: Install, kit: Kit | Stack, warn: Warn) -> list[Pinned]:
     loose_diffs = [diff.name for diff in kit.diffs if not diff.name.startswith(f"{PATCHES_DIR}/")]
     if loose_diffs and not (kit.root / SERIES_FILE).exists():
         # Beside a later patches/, only a series tells a kit's diffs from downloads.
-        replace_file(kit.root / SERIES_FILE, encode("".join(f"{name}\n" for name in loose_diffs)))
+        replace_file(
+            kit.root / SERIES_FILE,
+            encode("".join(f"{series_line(name)}\n" for name in loose_diffs)),
+        )
     if after != before or not is_kit(kit.root):
         others = {key: sha256 for key, sha256 in old.items() if key[0] != release}
         pins = others | {(release, path): sha256 for path, sha256 in after.items()}

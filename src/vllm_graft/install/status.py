@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from vllm_graft.install import transaction
+from vllm_graft.install.audit import untrue_files
 from vllm_graft.install.locate import Install
 from vllm_graft.install.neighbours import placed
 from vllm_graft.install.operations import Warn, lock, take_snapshot
@@ -33,7 +34,7 @@ class ChangeStatus:
 
 @dataclass(frozen=True)
 class FileStatus:
-    """`state` is `ok`, `edited`, `missing` or `stock`. `module` is its name, if it imports."""
+    """`state` is `ok`, `edited`, `missing`, `stock` or `unlisted`. `module` is what imports it."""
 
     path: str
     module: str | None
@@ -44,6 +45,7 @@ class FileStatus:
 class Status:
     """`state` is `applied`, `stock`, `outdated`, `modified` or `interrupted`.
 
+    It is `altered` if the kit is in place, and a file that it does not manage contradicts RECORD.
     `applied_kits` are the names of the kits that the install holds.
     """
 
@@ -56,7 +58,8 @@ class Status:
     left_out: list[LeftOut] = field(default_factory=list)
 
 
-def status(install: Install, kit: Kit | Stack, warn: Warn) -> Status:
+def status(install: Install, kit: Kit | Stack, warn: Warn, *, every_file: bool = False) -> Status:
+    """With `every_file`, those that no kit manages are held against RECORD too."""
     stack = as_stack(kit)
     kit_digest = digest_of(stack, install.release)
     with lock(install, warn, shared=True):
@@ -67,15 +70,20 @@ def status(install: Install, kit: Kit | Stack, warn: Warn) -> Status:
         wanted, unused = stack.changes_for(install.release), left_out(stack, install.release)
         applied = None if snapshot.reinstalled else snapshot.state
         changes = _compare(stack, wanted, applied)
+        untrue = untrue_files(snapshot) if every_file else {}
+        others = [FileStatus(path, None, fault) for path, fault in untrue.items()]
         if applied is None:
             if names := " and ".join(p.name for p in snapshot.packages if p.managed):
                 warn(f"vLLM was reinstalled over a kit, and that kit's files are left in {names}")
-            return Status("stock", None, kit_digest, changes, [], [], unused)
+            return Status("stock", None, kit_digest, changes, others, [], unused)
         files = _files(snapshot)
     if any(file.state != "ok" for file in files):
         state = "modified"
     else:
         state = "applied" if applied.digest == kit_digest else "outdated"
+    if state == "applied" and others:
+        state = "altered"
+    files += others
     return Status(state, applied.digest, kit_digest, changes, files, list(applied.kits), unused)
 
 

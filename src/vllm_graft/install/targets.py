@@ -11,12 +11,12 @@ from vllm_graft.errors import GraftError, refusal
 from vllm_graft.install.neighbours import NOT_SHIPPED, doubts, is_neighbour, means_neighbour
 from vllm_graft.install.tree import Tree, is_folder
 from vllm_graft.kit.diff import FileEdit
+from vllm_graft.kit.ignored import is_leftover
 from vllm_graft.runtime.layout import KEPT_SUFFIX, NEIGHBOUR_LOADER, RUNTIME_DIR, TRANSACTION_DIR
 
 _SIDE_PREFIX = re.compile(r"[abiwco]|old|new|orig|vllm-.+")
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _BACKUP_SUFFIX = re.compile(r"(\.orig|\.bak|\.old|\.new|~)$")
-_LITTER_SUFFIXES = (".orig", ".rej", ".bak", "~", ".pyc")
 # Where the repositories of Transformers and Triton keep their packages.
 _SOURCE_FOLDERS = ("src", "python")
 _COMPILED = ("csrc", "cmake", "rust", "CMakeLists.txt")
@@ -63,7 +63,7 @@ class Targets:
         names = _names(edit)
         for name in names:
             _require_sound(name)
-        if all(name.endswith(_LITTER_SUFFIXES) for name in names):
+        if all(map(is_leftover, names)):
             return None
         paths: list[str | None] = []
         errors: list[GraftError] = []

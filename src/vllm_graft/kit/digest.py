@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vllm_graft.kit.model import Change, Kit
+from vllm_graft.kit.model import Change, Kit, Override
 from vllm_graft.kit.reader import PACKAGE_DIR
 from vllm_graft.kit.releases import release_of
 from vllm_graft.kit.stack import Stack, as_stack, read_stack
@@ -45,5 +45,7 @@ def digest_with(kit: Kit | Stack, release: str, sources: Mapping[str, str]) -> s
 
 
 def _uses_kernels(change: Change) -> bool:
+    if isinstance(change, Override) and not change.target.endswith(".py"):
+        return False
     text = decode(change.content)
     return "_graft" in text and _REACHES_KERNELS.search(text) is not None

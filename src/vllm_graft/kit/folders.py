@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from vllm_graft.errors import refusal
+from vllm_graft.kit.ignored import is_litter
 from vllm_graft.kit.lock import LOCK_FILE, read_pins
 from vllm_graft.kit.releases import is_release
 from vllm_graft.kit.series import SERIES_FILE, is_diff_name
@@ -16,8 +18,6 @@ PATCHES_DIR = "patches"
 # There while add, capture or rebase writes to a kit.
 KIT_JOURNAL = ".graft-journal"
 
-_LITTER_SUFFIXES = ("~", ".orig", ".rej", ".bak", ".pyc", ":Zone.Identifier")
-_LITTER_NAMES = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 _NOTE_SUFFIXES = (".md", ".rst")
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "pyvenv.cfg")
 _WORKING_TREE_MARKS = (".pc", "vllm/.pc", "vllm/.git", "vllm/vllm", "vllm/version.py")
@@ -83,6 +83,11 @@ def files(folder: Path, skip: tuple[str, ...] = ()) -> Iterator[str]:
         if not os.path.isdir(f"{folder}/{name}"):
             yield name
         elif name not in skip:
+            if os.path.islink(folder / name) and folder.resolve().is_relative_to(
+                (folder / name).resolve()
+            ):
+                fault = "this link leads to a folder that holds it"
+                raise refusal(fault, "remove it, then run `graft apply`", file=str(folder / name))
             yield from (f"{name}/{below}" for below in files(folder / name))
 
 
@@ -95,13 +100,7 @@ def is_note(path: str) -> bool:
 
 def _names(folder: Path) -> list[str]:
     names = sorted(os.listdir(folder)) if folder.is_dir() else []
-    return [
-        name
-        for name in names
-        if not (
-            name.startswith((".", "#")) or name in _LITTER_NAMES or name.endswith(_LITTER_SUFFIXES)
-        )
-    ]
+    return [name for name in names if not is_litter(name)]
 
 
 def _is_working_tree(root: Path) -> bool:

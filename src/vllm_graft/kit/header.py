@@ -12,6 +12,7 @@ from vllm_graft.kit.text import decode, without_comment
 _FIELD = re.compile(r"\s*([A-Za-z][\w-]*)\s*:(.*)")
 _FIRST_FILE = re.compile(r"(^|[\r\n])(diff --git |\+\+\+ )")
 _COMMENT_MARK = re.compile(r"^# ?")
+_OPEN_SENTENCE = re.compile(r"\w [\w'`-]*[a-z][,:]?$")
 _MAIL_TAG = re.compile(r"^\[PATCH[^]]*\]\s*")
 # A repeat adds to these. Any other field keeps its first value.
 _LISTS = ("depends", "proof", "releases")
@@ -51,20 +52,24 @@ def _header(lines: Iterable[str]) -> Header:
 
 
 def _fields(lines: Iterable[str]) -> dict[str, str]:
-    """Fields may be in comments. Among fields that are not, a comment is passed over."""
+    """Fields may be in comments. Among fields that are not, a comment is passed over.
+
+    A word in lower case that goes on with the sentence of the line above is prose.
+    """
     occurrences: dict[str, list[list[str]]] = {}
     current: list[str] | None = None
-    in_comment, depth = False, 0
+    in_comment, depth, is_mid_sentence = False, 0, False
     for raw in lines:
         line, marks = _COMMENT_MARK.subn("", raw.rstrip())
         indent = len(line) - len(line.lstrip())
         if current is not None and indent > depth and bool(marks) == in_comment:
             current.append("" if line.strip() == "." else line)
-        elif field := _FIELD.fullmatch(line):
+        elif (field := _FIELD.fullmatch(line)) and not (is_mid_sentence and field[1].islower()):
             current, in_comment, depth = [field[2].strip()], bool(marks), indent
             occurrences.setdefault(field[1].lower(), []).append(current)
         elif in_comment or not marks:
             current = None
+        is_mid_sentence = current is None and _OPEN_SENTENCE.search(line) is not None
     return {
         name: "\n".join(map(_unfolded, found if name in _LISTS else found[:1]))
         for name, found in occurrences.items()

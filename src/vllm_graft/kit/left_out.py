@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from vllm_graft.kit.model import Kit
 from vllm_graft.kit.stack import Stack
+from vllm_graft.kit.unused import unused_files
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """`state` is `left out` of this release, `displaced` or `disabled` in its series."""
+    """`state` is `left out` of this release, `displaced`, `disabled`, or `ignored` as no change."""
 
     kit: str
     name: str
@@ -39,3 +40,5 @@ def _left_out_of(kit: Kit, release: str) -> Iterator[tuple[str, str, str]]:
             yield change.name, "left out", f"it is for vLLM {', '.join(change.header.releases)}"
     for name in kit.disabled:
         yield name, "disabled", ""
+    for name in unused_files(kit):
+        yield name, "ignored", ""

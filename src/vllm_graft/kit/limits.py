@@ -1,8 +1,12 @@
-"""How large one diff may be. All that changed from vLLM 0.34.0 to 0.35.0 is within them."""
+"""How large a kit and its files may be. One diff can hold all that changed in vLLM 0.35.0."""
 
 from vllm_graft.errors import refusal
 
 MAX_BYTES = 32 << 20
+# An override that graft compiles or parses: .py or .json.
+MAX_SOURCE_BYTES = 4 << 20
+# All of a kit's diffs and overrides, since a plan is made in memory.
+MAX_KIT_BYTES = 256 << 20
 MAX_HUNKS = 50_000
 MAX_FILES = 10_000
 MAX_NAME_LENGTH = 1024

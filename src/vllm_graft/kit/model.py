@@ -108,6 +108,12 @@ class Kit:
 
     def changes_for(self, release: str) -> tuple[Change, ...]:
         """The changes in the order they apply. A release's override displaces a shared one."""
+        series = ".".join(release.split(".")[:2])
+        if series != release and series in self.releases - self.fitted:
+            raise refusal(
+                f"the folder {series}/ would never apply, as no release of vLLM is named so",
+                f"rename it {release}/, or share its changes and give each `Releases: {series}`",
+            )
         if self.releases and release not in self.releases:
             known = sorted(self.releases, key=precedence)
             raise refusal(

@@ -60,5 +60,10 @@ def read_series(content: bytes, files: Sequence[str], prefix: str) -> Series:
     return Series(list(listed), reverse, tuple(n for n in unlisted if n in commented_out))
 
 
+def series_line(name: str) -> str:
+    """The entry that lists a file, whose name alone might read as a comment."""
+    return f"./{name}" if name.startswith("#") else name
+
+
 def listed_name(entry: str) -> str:
     return _OPTION.sub("", entry).strip().replace("\\", "/").removeprefix("./")
