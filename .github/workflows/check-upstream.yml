@@ -1,4 +1,5 @@
-# Fails when vLLM's newest release no longer takes the kit. The run's summary has each verdict.
+# Fails from the day that vLLM has a new release until the kit has been rebased onto it. The run's
+# summary says whether `graft rebase` does that alone, and names each missing or changed symbol.
 name: Check the newest vLLM
 
 on:

@@ -59,6 +59,10 @@ def review(stack: Stack, olds: Sequence[Release | None], new: Release, warn: War
         below, start = Stack(stack.layers[:depth]), seam.index_of(new.tree, effects).tree
         with stack.blaming(layer.name):
             own = check(layer.kit, old, new, warn, below, start)
+        if new.name in (layer.kit.releases or [new.name]):
+            for finding in own:
+                if finding.action == "keep" and not finding.change.applies_to(new.name):
+                    finding.notes.append(f"it is left out on vLLM {new.name} as the kit stands")
         own_effects = [finding.effect for finding in own if finding.effect]
         for effect in own_effects:
             effect.kit = layer.name if stack.layers[1:] else None
@@ -68,8 +72,6 @@ def review(stack: Stack, olds: Sequence[Release | None], new: Release, warn: War
     index = seam.index_of(new.tree, effects)
     for finding in findings:
         finding.set_gaps(finding.effect.gaps(index, new.name) if finding.effect else [])
-        if finding.action == "keep" and not finding.change.applies_to(new.name):
-            finding.notes.append(f"it is left out on vLLM {new.name} until the kit is rebased")
     runtime = seam.runtime_gaps(index, new.name)
     seam.warn_of_unparsed(index, warn)
     behind = tuple(name for name, old in zip(stack.below.names, olds, strict=False) if old)

@@ -60,7 +60,7 @@ def check(args: Namespace, output: Output) -> int:
             "refusals": [asdict(problem) for problem in found.refusals],
         }
     )
-    for hint in () if args.json else _hints(args, found):
+    for hint in () if args.json else _hints(args, found, is_fitted=new.name in kit.releases):
         output.hint(hint)
     return 0 if found.ok else 1
 
@@ -74,7 +74,7 @@ def print_changed(output: Output, changed: Changed, *, verbose: bool, width: int
     output.row("changed", YELLOW, changed.symbol, notes, width)
 
 
-def _hints(args: Namespace, found: Review) -> list[str]:
+def _hints(args: Namespace, found: Review, *, is_fitted: bool) -> list[str]:
     gaps = [*found.runtime, *(gap for finding in found.findings for gap in finding.gaps)]
     # A rebase stops at a change that lacks a symbol, but cannot mend our own package.
     hints = [way_out(gap) for gap in gaps if gap.file.startswith("vllm_graft/") or not found.old]
@@ -83,7 +83,11 @@ def _hints(args: Namespace, found: Review) -> list[str]:
             "use a vllm-graft that was" if name == SHIPPED else f"first rebase {name}, until it is"
         )
         hints.append(f"{way} fitted to vLLM {found.new}")
-    if found.old:
+    if found.old and is_fitted:
+        hints.append(
+            f"the kit has its own changes for vLLM {found.new}: leave out --from for those"
+        )
+    elif found.old:
         words = [found.new if args.release == LATEST else args.release]
         words += ["--from", args.old] if args.old else []
         hints.append(f"run `graft rebase {shlex.join(words)}` to carry the kit over")
