@@ -166,3 +166,13 @@ def test_markdown_fits_a_pull_request(bench, graft, release):
     report = graft("check", NEW, "--from", "1.0", "--markdown").out
     assert len(report) < 65536
     assert report.count("| base changed |") == len(paths)
+
+
+def test_markdown_of_a_large_kit_fits_with_the_failure_first(bench, graft, release):
+    paths = [f"vllm/{'long' * 20}_{number}.py" for number in range(800)]
+    bench.add({f"patches/{path[5:]}.patch": unified(path, None, "A = 1\n") for path in paths})
+    bench.add({"patches/z.patch": fix(5)})
+    report = graft("check", release({PATH: core(5, to="5")}), "--markdown").out
+    assert len(report) < 65536
+    assert "| --- |\n| `patches/z.patch` | conflicts | **needs you** |" in report
+    assert "1 conflict with upstream's changes" in report

@@ -32,10 +32,10 @@ def files_with(changed: dict[str, str | None]) -> dict[str, str]:
     return {path: text for path, text in (STOCK | changed).items() if text is not None}
 
 
-def build_wheel(folder: Path, version: str, changed: dict[str, str | None]) -> Path:
+def build_wheel(folder: Path, version: str, changed: dict[str, str | None], more: str = "") -> Path:
     info = f"vllm-{version}.dist-info"
     metadata = {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n{more}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\n",
     }
     folder.mkdir(parents=True, exist_ok=True)

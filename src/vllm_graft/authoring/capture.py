@@ -18,6 +18,7 @@ from vllm_graft.authoring.render import Files, differing, render_diff, same
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.install import transaction
 from vllm_graft.install.loader import HOOKED_FILE, lay_loader, without_hook
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.overrides import extends_stock
 from vllm_graft.install.plan import Plan, beneath, plan_kit
 from vllm_graft.install.steps import steps_to
@@ -58,11 +59,11 @@ def capture(
 ) -> Captured:
     """Afterwards the install is stock + the kit. The caller holds the locks of both."""
     release, pins = install.install.release, read_pins(kit.root)
-    changes = kit.changes_for(release)
+    changes = placed(kit, install).changes_for(release)
     _require_whole_stack(install, below)
     existing = _named(changes, name)
     file_name = None if existing else diff_file_name(name)
-    install.adopted = install.edits()
+    install.adopted = install.edits(within)
     left_out = {p: why for p in install.adopted if (why := _why_left_out(install, p, within))}
     edited = [path for path in install.adopted if path not in left_out]
     if not edited:
@@ -77,9 +78,10 @@ def capture(
     wanted = {path: _wanted(install, planned, path) for path in edited}
 
     edits = differing(planned, wanted)
-    _require_own_overrides(below, release, changes, edits)
+    lower = _extended(below, install)
+    _require_own_overrides(lower, changes, edits)
     draft, writes, sources = _with_edited_overrides(kit, changes, edits)
-    sources = _past_lower_overrides(below, release, sources)
+    sources = _past_lower_overrides(lower, sources)
     diff = existing
     if sources:
         history = History(changes, install, release, pins, beneath(below, install, release))
@@ -114,27 +116,26 @@ def _require_whole_stack(install: EditedInstall, below: Stack) -> None:
         raise refusal(f"the install holds the kits {', '.join(held)}", hint)
 
 
-def _past_lower_overrides(below: Stack, release: str, sources: Files) -> Files:
+def _past_lower_overrides(lower: dict[str, str], sources: Files) -> Files:
     """A diff to a module that another kit extends names the module, and lands on its kept file."""
-    modules = {kept_path(path): path for path in _extended(below, release)}
+    modules = {kept_path(path): path for path in lower}
     return {modules.get(path, path): file for path, file in sources.items()}
 
 
-def _require_own_overrides(
-    below: Stack, release: str, changes: Sequence[Change], edits: Files
-) -> None:
+def _require_own_overrides(lower: dict[str, str], changes: Sequence[Change], edits: Files) -> None:
     own = {change.target for change in changes if isinstance(change, Override)}
-    for path, kit in _extended(below, release).items():
+    for path, kit in lower.items():
         if path in edits and path not in own:
             hint = f"make the edit in {kept_path(path)}, or in an override of your own"
             raise refusal(f"this is an override of the kit {kit}", hint, file=path)
 
 
-def _extended(below: Stack, release: str) -> dict[str, str]:
+def _extended(below: Stack, install: EditedInstall) -> dict[str, str]:
     """The modules that the kits below extend, each with the last of those kits."""
     return {
         change.target: layer.name
-        for layer, change in below.changes_for(release)
+        for layer in below.layers
+        for change in placed(layer.kit, install).changes_for(install.install.release)
         if isinstance(change, Override) and extends_stock(change)
     }
 
@@ -214,10 +215,13 @@ def _with_edited_overrides(
                 hint = f"put the file back; to drop it, delete {override.name} from the kit"
                 raise refusal("this override was deleted", hint, file=override.target)
             writes[override.name] = file.data
-            edited = replace(override, content=file.data, header=override_header(file.data))
-            kit = replace(
-                kit, overrides=tuple(edited if o is override else o for o in kit.overrides)
+            edited = (
+                replace(o, content=file.data, header=override_header(file.data))
+                if o.name == override.name
+                else o
+                for o in kit.overrides
             )
+            kit = replace(kit, overrides=tuple(edited))
         if kept_path(override.target) in sources:
             sources[override.target] = sources.pop(kept_path(override.target))
     return kit, writes, sources

@@ -12,6 +12,7 @@ from vllm_graft.authoring.merge import can_merge
 from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.errors import GraftError
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.operations import Warn
 from vllm_graft.install.plan import beneath
 from vllm_graft.install.tree import Tree
@@ -36,6 +37,7 @@ def check(
     `start` is what the kits `below` make of the new release.
     """
     written_for = (old or new).name
+    kit = placed(kit, new.tree)
     changes, pins = kit.changes_for(written_for), read_pins(kit.root)
 
     def recall() -> History | None:
@@ -77,7 +79,8 @@ def history_on(old: Release, kit: Kit, below: Stack) -> History:
     start = None
     with suppress(GraftError):
         start = beneath(below, old.tree, old.name) if below.layers else None
-    return History(kit.changes_for(old.name), old.tree, old.name, read_pins(kit.root), start)
+    changes = placed(kit, old.tree).changes_for(old.name)
+    return History(changes, old.tree, old.name, read_pins(kit.root), start)
 
 
 def pinned_hashes(pins: Pins, old: str, new: Release) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Gets vLLM's wheels through pip, so that the user's index, proxy and credentials apply."""
+"""Gets wheels through pip, so that the user's index, proxy and credentials apply."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
+from urllib.parse import quote
 
 from vllm_graft.errors import refusal
 from vllm_graft.kit.releases import is_release, release_of
@@ -35,18 +36,28 @@ _PIP_ERROR_LINES = 4
 
 def wheel_of(release: str, announce: Announce) -> Path:
     """The release's wheel, downloaded once."""
-    folder = _cache() / release
-    if cached := next(folder.glob("vllm-*.whl"), None):
+    hint = _NIGHTLY if is_nightly(release) else _CHECK_PIP
+    return _downloaded(f"vllm=={release}", f"vLLM {release}", _cache() / release, announce, hint)
+
+
+def required_wheel(requirement: str, announce: Announce) -> Path:
+    """The wheel of another package, such as `flashinfer-python==0.7.6`, downloaded once."""
+    folder = _cache() / "neighbours" / quote(requirement, safe="=,")
+    hint = "check `pip config list`, or pass a folder that holds vllm/ with that package beside it"
+    return _downloaded(requirement, requirement, folder, announce, hint)
+
+
+def _downloaded(requirement: str, what: str, folder: Path, announce: Announce, hint: str) -> Path:
+    if cached := next(folder.glob("*.whl"), None):
         return cached
-    announce(f"Downloading vLLM {release}")
+    announce(f"Downloading {what}")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
-        download = ["download", "--no-deps", f"--dest={scratch}", f"vllm=={release}"]
-        hint = _NIGHTLY if is_nightly(release) else _CHECK_PIP
-        _pip(download, f"download vLLM {release}", show=sys.stderr.isatty(), hint=hint)
-        wheel = next(Path(scratch).glob("vllm-*.whl"), None)
+        download = ["download", "--no-deps", f"--dest={scratch}", requirement]
+        _pip(download, f"download {what}", show=sys.stderr.isatty(), hint=hint)
+        wheel = next(Path(scratch).glob("*.whl"), None)
         if wheel is None:
-            raise refusal(f"pip saved no wheel of vLLM {release}", _BY_HAND)
+            raise refusal(f"pip saved no wheel of {what}", hint)
         folder.mkdir(exist_ok=True)
         return wheel.replace(folder / wheel.name)
 

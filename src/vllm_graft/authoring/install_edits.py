@@ -31,10 +31,18 @@ class EditedInstall(Snapshot):
     def read(self, path: str) -> File | None:
         return self._stock.read(path) if path in self.adopted else super().read(path)
 
-    def edits(self) -> list[str]:
-        """Every path that is neither as the wheel shipped it nor as `apply` wrote it."""
-        recorded = (path for path in self.stock_record.paths() if path.startswith("vllm/"))
-        paths = {*self.disk.paths(), *recorded, *self.managed} - set(self.bookkeeping)
+    def edits(self, within: Collection[str] = ()) -> list[str]:
+        """Every path that is neither as the wheel shipped it nor as `apply` wrote it.
+
+        Of the packages beside vLLM, those that are patched or that `within` names are searched.
+        """
+        paths = {*self.managed}
+        for top in {path.partition("/")[0] for path in ("vllm", *self.managed, *within)}:
+            owners = [self.vllm] if top == "vllm" else self.neighbours.sharing(top)
+            recorded = (path for owner in owners for path in owner.stock_record.paths())
+            paths.update(self.disk.paths(top) if owners else ())
+            paths.update(path for path in recorded if path.startswith(f"{top}/"))
+        paths -= self.bookkeeping
         return sorted(path for path in paths if not is_litter(path) and self._is_edited(path))
 
     def _is_edited(self, path: str) -> bool:
@@ -42,10 +50,10 @@ class EditedInstall(Snapshot):
             return self.condition(path) != "ok"
         if path.endswith(_COMPILED):
             return False
-        file = self.disk.read(path)
-        if file is None or path not in self.stock_record:
-            return file is not None or path in self.stock_record
-        return self.stock_record.contradicts(path, file.data)
+        file, record = self.disk.read(path), self.record_for(path)
+        if file is None or path not in record:
+            return file is not None or path in record
+        return record.contradicts(path, file.data)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from vllm_graft.authoring.stock import Release
 from vllm_graft.authoring.verdicts import Carried
 from vllm_graft.authoring.watch import Watch
 from vllm_graft.errors import GraftError, Problem, refusal
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.operations import Warn
 from vllm_graft.install.plan import beneath
 from vllm_graft.install.targets import require_patchable
@@ -66,6 +67,7 @@ def rebase(
     below: Stack = ALONE,
 ) -> Progress:
     """Go on to the next stop or to the end. The caller is `editing` the kit."""
+    kit = placed(kit, new.tree)
     changes, pins = kit.changes_for(old.name), read_pins(kit.root)
     _require_unchanged(changes, state)
     _require_room(kit, old.name, new.name)

@@ -77,7 +77,7 @@ def lay_out(root: Path, tree: Tree, files: Files, upstream_diff: str) -> None:
     }
     # From one stop to the next, only a few of some thousands of files differ.
     disk = Disk(root / FOLDER)
-    found = {path: disk.read(path) for path in disk.paths()}
+    found = {path: disk.read(path) for path in working_paths(disk)}
     for path, file in found.items():
         if file is None or not same(file, wanted.get(path)):
             (root / FOLDER / path).unlink()
@@ -113,8 +113,17 @@ def read_back(root: Path, tree: Tree, laid_over: Collection[str]) -> Files:
     if disk.read("vllm/__init__.py") is None:
         hint = "put it back, or run `graft rebase --skip` or `graft rebase --abort`"
         raise refusal(f"{FOLDER}/vllm/ is gone or incomplete", hint)
-    paths = {*_laid_out(tree, laid_over), *(path for path in disk.paths() if not is_litter(path))}
+    paths = {
+        *_laid_out(tree, laid_over),
+        *(path for path in working_paths(disk) if not is_litter(path)),
+    }
     return differing(tree, {path: disk.read(path) for path in sorted(paths)})
+
+
+def working_paths(disk: Disk) -> list[str]:
+    """The files in a working folder's packages."""
+    tops = (entry.name for entry in disk.site.iterdir() if entry.is_dir())
+    return [path for top in tops for path in disk.paths(top)]
 
 
 def clear(root: Path) -> None:

@@ -9,6 +9,7 @@ from vllm_graft.authoring.drafts import release_prefix
 from vllm_graft.authoring.kit_files import Writes, misread
 from vllm_graft.authoring.relaid import Crossed, Relaid
 from vllm_graft.authoring.stock import Release
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.plan import plan_kit
 from vllm_graft.kit import Diff, Kit, Override
 from vllm_graft.kit.lock import LOCK_FILE, Pins, format_pins, read_pins
@@ -59,6 +60,6 @@ def require_fit(before: Kit, after: Kit, old: str, new: Release, below: Stack = 
         return sorted(c.target if isinstance(c, Override) else "" for c in kit.changes_for(release))
 
     for release in {old, *before.releases} - {new.name}:
-        if places(before, release) != places(after, release):
+        if places(before, release) != places(placed(after, new.tree), release):
             raise misread()
     plan_kit(after, read_pins(after.root), new.tree, new.name, below)

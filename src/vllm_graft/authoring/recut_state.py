@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vllm_graft.authoring.kit_files import from_text, to_text
 from vllm_graft.authoring.merge import marker_line
+from vllm_graft.authoring.rebase_state import working_paths
 from vllm_graft.authoring.render import Files, differing
 from vllm_graft.authoring.working_files import is_litter
 from vllm_graft.errors import GraftError, Problem, refusal
@@ -73,8 +74,7 @@ def read_back(root: Path, state: RecutState, before: Tree) -> Files:
         fault = "the kit or vLLM has changed this file since it was laid out"
         raise refusal(fault, f"put that back, or save your edits and {ABORT}", file=stale[0])
     disk = Disk(root / FOLDER)
-    packages = {path.partition("/")[0] for path in state.bases}
-    copied = (path for package in packages for path in disk.paths(package) if not is_litter(path))
+    copied = (path for path in working_paths(disk) if not is_litter(path))
     files = {path: disk.read(path) for path in sorted({*state.bases, *copied})}
     problems = []
     for path, file in files.items():

@@ -85,8 +85,10 @@ def changed_between(
     effects: Iterable[seam.Effect], old: Release, new: Release, warn: Warn
 ) -> list[Changed]:
     declared = seam.declarations(effects)
+    packages = seam.packages_of(symbol for symbol, _ in declared)
     try:
-        return changed_symbols(declared, Index(old.tree), Index(new.tree)) if declared else []
+        indexes = (Index(release.tree, neighbours=packages) for release in (old, new))
+        return changed_symbols(declared, *indexes) if declared else []
     except GraftError as error:
         warn(f"vLLM {old.name} cannot be read, so changed symbols are not shown: {error}")
         return []

@@ -2,62 +2,21 @@
 
 from __future__ import annotations
 
-import re
-import zipfile
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from vllm_graft.authoring.index import Announce, latest_release, wheel_of
-from vllm_graft.errors import GraftError, Problem, UsageError, refusal
+from vllm_graft.authoring.index import Announce, latest_release, required_wheel, wheel_of
+from vllm_graft.authoring.wheels import Archive, Elsewhere, Wheel, WithNeighbours
+from vllm_graft.errors import Problem, UsageError, refusal
 from vllm_graft.install import Install, install_at
 from vllm_graft.install.operations import Warn, reading
 from vllm_graft.install.snapshot import Snapshot
-from vllm_graft.install.tree import File, FolderIndex, Tree
+from vllm_graft.install.tree import File, Tree
 from vllm_graft.kit.releases import is_release, release_of
 
 LATEST = "latest"
-
-_METADATA = re.compile(r"vllm-([^/]+)\.dist-info/METADATA")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
-
-
-class Wheel:
-    """A wheel as a tree. Nothing is unpacked."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._archive = zipfile.ZipFile(path)
-        except _DAMAGE as error:
-            raise self._damaged(error) from None
-        names = self._archive.namelist()
-        versions = [match[1] for match in map(_METADATA.fullmatch, names) if match]
-        if not versions or not is_release(release_of(versions[0])):
-            hint = "pass a release, or a file such as vllm-0.35.0-cp38-abi3-linux_x86_64.whl"
-            raise UsageError(Problem(f"{path} is not a wheel of vLLM", hint))
-        self.release = release_of(versions[0])
-        self._names = dict.fromkeys(filter(_is_package_file, names))
-        self._index = FolderIndex()
-        self._files: dict[str, File] = {}
-
-    def read(self, path: str) -> File | None:
-        if path in self._names and path not in self._files:
-            entry = self._archive.getinfo(path)
-            mode = 0o755 if entry.external_attr >> 16 & 0o111 else 0o644
-            try:
-                self._files[path] = File(self._archive.read(entry), mode)
-            except _DAMAGE as error:
-                raise self._damaged(error) from None
-        return self._files.get(path)
-
-    def paths(self, folder: str = "vllm") -> Iterable[str]:
-        return self._index.below(self._names, folder)
-
-    def _damaged(self, error: Exception) -> GraftError:
-        return refusal(f"{self._path} is not a whole wheel: {error}", "delete it and get it again")
 
 
 class InstalledStock:
@@ -66,22 +25,27 @@ class InstalledStock:
     def __init__(self, snapshot: Snapshot, wheel: Release) -> None:
         self._snapshot = snapshot
         self._wheel = wheel
+        self._neighbour = cache(lambda source: Archive(required_wheel(source, wheel.announce)))
 
     def read(self, path: str) -> File | None:
-        file, record = self._snapshot.read(path), self._snapshot.stock_record
+        file, record = self._snapshot.read(path), self._snapshot.record_for(path)
         if path in self._snapshot.managed or self._snapshot.install.record is None:
             return file
         if path not in record:
             return None
         if file and not record.contradicts(path, file.data):
             return file
-        original = self._wheel.tree.read(path)
+        if path.startswith("vllm/"):
+            source, original = self._wheel.source, self._wheel.tree.read(path)
+            hint = "pass the wheel that it came from: --wheel for capture, --from for the others"
+        else:
+            owner = self._snapshot.owner_of(path)
+            source = f"{owner.name}=={release_of(owner.version)}"
+            original = self._neighbour(source).read(path)
+            hint = f"save your edit as a diff, reinstall {owner.name}, then run `graft add FILE`"
         if original is None or record.contradicts(path, original.data):
-            raise refusal(
-                f"it is edited, and the install did not come from {self._wheel.source}'s wheel",
-                "pass the wheel that it came from: --wheel for capture, --from for the others",
-                file=path,
-            )
+            fault = f"it is edited, and the install did not come from {source}'s wheel"
+            raise refusal(fault, hint, file=path)
         return File(original.data, file.mode if file else original.mode)
 
     def paths(self, folder: str = "vllm") -> Iterable[str]:
@@ -90,17 +54,24 @@ class InstalledStock:
 
 @dataclass(frozen=True)
 class Release:
-    """`source` opens it again: its name, a wheel's path, or a folder that holds `vllm/`."""
+    """`source` opens it again: its name, a wheel's path, or a folder that holds `vllm/`.
+
+    `elsewhere` finds the packages beside vLLM that its wheel does not require.
+    """
 
     name: str
     source: str
     announce: Announce
     opened: Tree | None = None
+    elsewhere: Elsewhere | None = None
 
     @cached_property
     def tree(self) -> Tree:
         """Downloads the wheel, the first time that it is needed."""
-        return self.opened or Wheel(wheel_of(self.name, self.announce))
+        tree = self.opened or Wheel(wheel_of(self.name, self.announce))
+        return (
+            WithNeighbours(tree, self.announce, self.elsewhere) if isinstance(tree, Wheel) else tree
+        )
 
 
 def open_release(source: str, announce: Announce, warn: Warn) -> Release:
@@ -122,7 +93,3 @@ def installed_release(install: Install, announce: Announce, warn: Warn) -> Relea
     with reading(install, warn) as snapshot:
         stock = InstalledStock(snapshot, Release(install.release, install.release, announce))
     return Release(install.release, str(install.site), announce, stock)
-
-
-def _is_package_file(name: str) -> bool:
-    return name.startswith("vllm/") and not name.endswith("/") and ".." not in name.split("/")

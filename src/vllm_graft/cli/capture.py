@@ -68,7 +68,8 @@ def _in_package(typed: str, site: Path) -> str:
     full = Path(typed).absolute()
     full = full.parent.resolve() / full.name
     path = posixpath.normpath(full.relative_to(site) if full.is_relative_to(site) else typed)
-    if not f"{path}/".startswith("vllm/"):
-        hint = "pass a path that starts with vllm/"
+    top = path.partition("/")[0]
+    if not (top.isidentifier() and (site / top).is_dir()):
+        hint = "pass a path that starts with vllm/, or with a package beside it"
         raise UsageError(Problem(f"{typed} is not in {site / 'vllm'}", hint))
     return path

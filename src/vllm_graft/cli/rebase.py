@@ -18,7 +18,7 @@ from vllm_graft.cli.check import print_changed
 from vllm_graft.cli.common import count, kits_below
 from vllm_graft.cli.kit_editing import locked_kit_folder
 from vllm_graft.cli.output import BOLD, DIM, GREEN, RED, YELLOW, Output
-from vllm_graft.cli.releases import named_release, old_release
+from vllm_graft.cli.releases import named_release, old_release, with_installed_neighbours
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.install.overrides import extends_stock
 from vllm_graft.kit import Kit, Override, read_kit
@@ -92,6 +92,7 @@ def _begun(args: Namespace, output: Output, kit: Kit) -> tuple[RebaseState, Rele
         if second is None:
             fault = f"{state.new[1]} no longer holds vLLM {state.new[0]}"
             raise refusal(fault, f"put it back, then run {_WAYS_ON}")
+        first, second = (with_installed_neighbours(args, output, r) for r in (first, second))
         return state, first, second
     new = named_release(args, output, args.release)
     old = old_release(args, output, kit, new.name, may_be_new=False)

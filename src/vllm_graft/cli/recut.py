@@ -11,7 +11,7 @@ from vllm_graft.authoring.add import Added, stored
 from vllm_graft.authoring.origins import Incoming
 from vllm_graft.authoring.recut import Recut
 from vllm_graft.authoring.recut_state import ABORT, FOLDER
-from vllm_graft.authoring.stock import Release, open_release
+from vllm_graft.authoring.stock import Release
 from vllm_graft.cli.common import kits_below
 from vllm_graft.cli.output import Output
 from vllm_graft.cli.releases import named_release
@@ -48,7 +48,7 @@ def begin(args: Namespace, output: Output, kit: Kit, incoming: Incoming, new: Re
 
 def go_on(args: Namespace, output: Output, kit: Kit) -> tuple[Added, Release]:
     state = recut_state.load(kit.root)
-    new = open_release(state.new, output.status, output.warn)
+    new = named_release(args, output, state.new)
     recut = Recut(kit, kits_below(args), state.diff, state.old, new)
     files = recut_state.read_back(kit.root, state, recut.before())
     try:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_graft.authoring.index import is_cached, is_nightly
+from vllm_graft.authoring.index import is_cached, is_nightly, wheel_of
 from vllm_graft.authoring.stock import Release, installed_release, open_release
 from vllm_graft.cli.common import chosen_install
 from vllm_graft.cli.output import Output
 from vllm_graft.errors import GraftError, Problem, UsageError
-from vllm_graft.install import Install
+from vllm_graft.install import Install, find_install, install_at
+from vllm_graft.install.tree import Tree
 from vllm_graft.kit import Kit
 from vllm_graft.kit.lock import read_pins
 from vllm_graft.kit.ranges import named_releases
@@ -30,7 +32,9 @@ def named_release(
     """
     if source == INSTALLED:
         return installed_release(chosen_install(args, output), output.status, output.warn)
-    release = open_release(source, output.status, output.warn)
+    release = with_installed_neighbours(
+        args, output, open_release(source, output.status, output.warn)
+    )
     if release.opened or is_cached(release.name):
         return release
     install = _install(args, output)
@@ -40,9 +44,30 @@ def named_release(
         if is_lazy:
             return release
         with suppress(GraftError):
-            return replace(release, opened=release.tree)
+            wheel_of(release.name, output.status)
+            return release
         output.warn(f"pip could not download vLLM {release.name}, so the install is read")
     return installed_release(install, output.status, output.warn)
+
+
+def with_installed_neighbours(args: Namespace, output: Output, release: Release) -> Release:
+    """A package that the release's wheel does not require is taken as it is installed."""
+
+    def elsewhere(package: str) -> Tree | None:
+        # Names in diffs are tried as packages too, and finding an install takes time.
+        if package in ("a", "b") or not package.isidentifier():
+            return None
+        install = None
+        with suppress(GraftError):
+            install = (
+                install_at(args.site) if args.site else find_install(args.python or sys.executable)
+            )
+        if install is None or not (install.site / package).is_dir():
+            return None
+        output.warn(f"vLLM {release.name} pins no {package}, so that in {install.site} is read")
+        return installed_release(install, output.status, output.warn).tree
+
+    return replace(release, elsewhere=elsewhere)
 
 
 def old_release(
@@ -73,7 +98,11 @@ def old_release(
     }
     if name is None and not (may_be_new and new in listed_in_headers):
         name = _nearest(listed_in_headers - {new}, new)
-    return Release(name, name, output.status) if name else None
+    return (
+        with_installed_neighbours(args, output, Release(name, name, output.status))
+        if name
+        else None
+    )
 
 
 def _install(args: Namespace, output: Output) -> Install | None:

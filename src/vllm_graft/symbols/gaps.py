@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -87,7 +88,12 @@ def _gaps(need: Need, index: Index, release: str) -> Iterator[Gap]:
         lacking = [m for m in symbol.members() if not find(m)] if find(symbol) else [symbol]
         verb = need.verb.removesuffix(" of")
         for name in (missing.name for missing in lacking):
-            yield gap(name, f"it {verb} {name}, which vLLM {release} lacks")
+            where = (
+                f"vLLM {release}"
+                if re.match(r"vllm\b", name)
+                else f"that package, beside vLLM {release},"
+            )
+            yield gap(name, f"it {verb} {name}, which {where} lacks")
 
 
 def _counts(need: Need, index: Index, release: str) -> bool:

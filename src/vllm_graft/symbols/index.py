@@ -6,10 +6,9 @@ import ast
 import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 
-from vllm_graft.install.tree import Tree
+from vllm_graft.install.tree import Tree, is_folder
 from vllm_graft.kit.reader import PACKAGE_DIR
 from vllm_graft.runtime.layout import RUNTIME_DIR
 from vllm_graft.runtime.seam import Symbol
@@ -50,20 +49,27 @@ _UNREADABLE = [Place()]
 class Index:
     """`extensions` holds, by path, the overrides that run a module of `tree` and add to it.
 
-    `unparsed` collects the files that this Python cannot parse. All is taken to be in those.
+    `neighbours` are the other packages to search. `unparsed` collects the files that this
+    Python cannot parse. All is taken to be in those.
     """
 
-    def __init__(self, tree: Tree, extensions: Mapping[str, Sequence[bytes]] | None = None) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        extensions: Mapping[str, Sequence[bytes]] | None = None,
+        neighbours: Iterable[str] = (),
+    ) -> None:
         self.tree = tree
         self.unparsed: set[str] = set()
         self._extensions = extensions or {}
+        self._packages = {"vllm", *(name for name in neighbours if is_folder(tree, name))}
         self._members: dict[tuple[Place, str], list[Place]] = {}
-        self._packages = {"vllm": True}
+        self._sourceless: dict[str, dict[str, bool]] = {}
 
     def before(self, path: str, extension: bytes) -> Index:
         """As an extending override finds it, when it has added nothing yet."""
         earlier = list(takewhile(extension.__ne__, self._extensions.get(path, ())))
-        return Index(self.tree, {**self._extensions, path: earlier})
+        return Index(self.tree, {**self._extensions, path: earlier}, self._packages - {"vllm"})
 
     def find(self, symbol: Symbol) -> list[Place]:
         """Its definitions under the first of its names that the tree has. Empty if it is gone."""
@@ -81,11 +87,8 @@ class Index:
         return self.walk(self.module(module), filter(None, path.split(".")))
 
     def covers(self, module: str) -> bool:
-        """Whether the tree holds the package that this module would be in."""
-        package = module.partition(".")[0]
-        if package not in self._packages:
-            self._packages[package] = bool(package and self.tree.read(f"{package}/__init__.py"))
-        return self._packages[package]
+        """Whether the package that this module would be in is searched."""
+        return module.partition(".")[0] in self._packages
 
     def module(self, name: str) -> list[Place]:
         if not self.covers(name):
@@ -94,9 +97,8 @@ class Index:
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if (source := self._read(path)) is not None:
                 return [Place(name, path, s) for s in (source, *self._extensions.get(path, ()))]
-        if stem in self._compiled_and_folders:
-            return _UNREADABLE if self._compiled_and_folders[stem] else [Place(name)]
-        return []
+        is_compiled = self._compiled_and_folders(stem.partition("/")[0]).get(stem)
+        return [] if is_compiled is None else _UNREADABLE if is_compiled else [Place(name)]
 
     def walk(self, places: list[Place], names: Iterable[str]) -> list[Place]:
         for name in names:
@@ -112,11 +114,12 @@ class Index:
         file = self.tree.read(path)
         return file.data if file else None
 
-    @cached_property
-    def _compiled_and_folders(self) -> dict[str, bool]:
+    def _compiled_and_folders(self, package: str) -> dict[str, bool]:
         """Modules without a source, by their path without a suffix: True for a compiled one."""
-        found = {}
-        for path in self.tree.paths():
+        if package in self._sourceless:
+            return self._sourceless[package]
+        found = self._sourceless[package] = {}
+        for path in self.tree.paths(package):
             folder, _, name = path.rpartition("/")
             if name.endswith(".so"):
                 found[f"{folder}/{name.partition('.')[0]}"] = True

@@ -9,12 +9,14 @@ from functools import cached_property
 from vllm_graft.errors import GraftError, Problem
 from vllm_graft.install import Install
 from vllm_graft.install.diffs import lay_diff
+from vllm_graft.install.neighbours import placed
 from vllm_graft.install.operations import Warn, reading
 from vllm_graft.install.overrides import extends_stock
 from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit import Change, Diff, Kit, Override
 from vllm_graft.kit.header import override_header
 from vllm_graft.kit.stack import Stack, as_stack
+from vllm_graft.runtime.seam import Symbol
 from vllm_graft.symbols.changed import Declared
 from vllm_graft.symbols.extending import stock_needs
 from vllm_graft.symbols.gaps import Edit, Gap, change_needs, undefined, unmet
@@ -85,17 +87,25 @@ class Effect:
 
 def index_of(stock: Tree, effects: Iterable[Effect]) -> Index:
     tree, extensions = Overlay(stock), dict[str, list[bytes]]()
+    packages: set[str] = set()
     for effect in effects:
+        packages |= {path.partition("/")[0] for path in effect.files}
+        packages |= packages_of(need.symbol for need in effect.needs if need.is_declared)
         effect.lay(tree)
         for edit in (edit for edit in effect.edits if edit.extends):
             extensions.setdefault(edit.path, []).append(edit.after)
-    return Index(tree, extensions)
+    return Index(tree, extensions, packages - {"vllm"})
+
+
+def packages_of(symbols: Iterable[Symbol]) -> set[str]:
+    return {symbol.homes[0][0].partition(".")[0] for symbol in symbols} - {"", "vllm"}
 
 
 def effects_of(stack: Stack, stock: Tree, release: str) -> Iterator[Effect]:
     """Those of the changes that apply. Planning reports the others."""
     tree = Overlay(stock)
-    for layer, change in stack.changes_for(release):
+    aimed = Stack(tuple(replace(layer, kit=placed(layer.kit, stock)) for layer in stack.layers))
+    for layer, change in aimed.changes_for(release):
         step = Overlay(tree)
         if isinstance(change, Override):
             step.changed[change.target] = File(change.content)
