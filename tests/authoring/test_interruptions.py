@@ -72,7 +72,7 @@ def test_add(bench, graft, at_each_write, tmp_path):
         assert fault == "kill" or fingerprint(bench.kit) == before
         assert graft("add", source).code == 0
         assert (bench.kit / "patches/series").read_text() == "# ours\nz.patch\na.patch\n"
-        assert fingerprint(bench.kit).keys() - before.keys() == {"patches/a.patch"}
+        assert fingerprint(bench.kit).keys() - before.keys() == {"patches/a.patch", "graft.lock"}
 
 
 def test_recovery_leaves_what_someone_has_built_on(bench, graft, at_each_write, tmp_path):

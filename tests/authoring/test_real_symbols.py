@@ -12,10 +12,12 @@ from vllm_graft.cli import main
 from vllm_graft.install.tree import File, Overlay
 from vllm_graft.kit import read_kit, shipped_kit
 from vllm_graft.kit.releases import precedence
+from vllm_graft.runtime.seam import Symbol
 from vllm_graft.symbols import seam
 from vllm_graft.symbols.gaps import unmet
 from vllm_graft.symbols.index import Index
 from vllm_graft.symbols.ours import runtime_needs
+from vllm_graft.symbols.syntax import collector_paused
 
 pytestmark = pytest.mark.network
 
@@ -48,15 +50,16 @@ def without(stock, symbol):
 
 
 def test_each_declared_symbol_is_missed_by_name(release, needs):
-    parts = [(need, part) for need in needs for part in (need.symbol, *need.symbol.members())]
-    assert len(parts) > 50
-    unnoticed = []
-    for need, part in parts:
-        # None for what a class has from torch or Python, which no release of vLLM can rename.
-        if tree := without(release.tree, part):
-            names = [gap.symbol for gap in unmet([need], Index(tree), NEWEST)]
-            unnoticed += [] if part.name in names else [part.name]
+    parts = {part.name: need for need in needs for part in (need.symbol, *need.symbol.members())}
+    noticed, unnoticed = [], []
+    with collector_paused():
+        for name, need in parts.items():
+            # None for what a class has from torch or Python, which vLLM cannot rename.
+            if tree := without(release.tree, Symbol(name)):
+                names = [gap.symbol for gap in unmet([need], Index(tree), NEWEST)]
+                (noticed if name in names else unnoticed).append(name)
     assert unnoticed == []
+    assert len(noticed) > 0.95 * len(parts) > 100
 
 
 def test_the_command_names_the_symbol_and_who_wants_it(release, needs, tmp_path, capsys):

@@ -81,7 +81,7 @@ NAMES = """
 JUDGE = """
 import sys
 from vllm_graft.runtime.seam import Symbol
-print(*(name for name in sys.argv[1:] if Symbol(name).exists()))
+print(*(name for name in sys.argv[1:] if Symbol(name).exists))
 """
 
 
