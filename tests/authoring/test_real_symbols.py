@@ -49,6 +49,7 @@ def without(stock, symbol):
     return tree
 
 
+@pytest.mark.slow
 def test_each_declared_symbol_is_missed_by_name(release, needs):
     parts = {part.name: need for need in needs for part in (need.symbol, *need.symbol.members())}
     noticed, unnoticed = [], []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from functools import lru_cache
 
 from vllm_graft.errors import refusal
 from vllm_graft.install.tree import File, Overlay, is_folder
@@ -61,6 +62,7 @@ def _require_importable(tree: Overlay, path: str) -> None:
             raise refusal(f"Python would import {winner}, never this file", _MOVE_IT, file=path)
 
 
+@lru_cache(maxsize=256)
 def _syntax_fault(file: File, path: str) -> str | None:
     try:
         if path.endswith(".json"):

@@ -13,6 +13,8 @@ from vllm_graft.symbols.needs import Need, needs_of
 from vllm_graft.symbols.ours import adapter_file, adapter_needs, modules_named
 from vllm_graft.symbols.undefined import first_read, unbound_reads
 
+_IMPORT = re.compile(rb"^.*\bimport\b(?:\s*\((?:[^)#]|#.*)*\)|(?:.*\\\r?\n)*.*)", re.MULTILINE)
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -42,7 +44,7 @@ def change_needs(edits: Iterable[Edit], depends: Iterable[str]) -> list[Need]:
     """What the change adds to the needs of stock code, with those of the adapters it reaches."""
     needs = [Need(Symbol(name), "depends on") for name in depends]
     reached: list[str] = []
-    for edit in edits:
+    for edit in filter(_may_take_more, edits):
         known = set() if edit.extends else set(needs_of(edit.before, edit.path))
         needs += (need for need in needs_of(edit.after, edit.path) if need not in known)
         reached += modules_named(edit.after, edit.path)
@@ -65,6 +67,12 @@ def undefined(edit: Edit, index: Index) -> Iterator[Gap]:
             where = f" in {scope.removeprefix('.')}" if scope else ""
             line = first_read(edit.after, name, start)
             yield Gap(name, edit.path, line, f"the change leaves {name} undefined{where}")
+
+
+def _may_take_more(edit: Edit) -> bool:
+    """Most diffs leave every import as it is, and then neither version need be parsed."""
+    is_ours = edit.extends or b"_graft" in edit.after
+    return is_ours or _IMPORT.findall(edit.after) != _IMPORT.findall(edit.before)
 
 
 def _gaps(need: Need, index: Index, release: str) -> Iterator[Gap]:

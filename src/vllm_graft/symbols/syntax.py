@@ -80,10 +80,11 @@ def module_bindings(module: ast.Module) -> Bindings:
     """With what functions declare `global`, and `Class.name` for what is set from outside."""
     found = bindings(module.body)
     for statement in statements(module.body, deep=True):
-        for name in statement.names if isinstance(statement, ast.Global) else ():
-            found.setdefault(name, [statement])
-        for target in _targets(statement):
-            if name := _global_key(target) or (dotted(target) if "." in dotted(target) else ""):
+        if isinstance(statement, ast.Global):
+            for name in statement.names:
+                found.setdefault(name, [statement])
+        for target in statement.targets if isinstance(statement, ast.Assign) else ():
+            if not isinstance(target, ast.Name) and (name := _global_key(target) or dotted(target)):
                 found.setdefault(name, [statement])
     return found
 
@@ -143,12 +144,14 @@ def _bound(statement: ast.stmt) -> list[str]:
 
 
 def _targets(statement: ast.stmt) -> Iterator[ast.expr]:
-    if isinstance(statement, ast.Delete):
-        return
-    # `name` is that of a `type` statement.
-    found = [getattr(statement, field, None) for field in ("target", "name")]
-    found += getattr(statement, "targets", ())
-    found += (item.optional_vars for item in getattr(statement, "items", ()))
+    found: list[ast.expr | None]
+    if isinstance(statement, ast.Assign):
+        found = [*statement.targets]
+    elif isinstance(statement, ast.With | ast.AsyncWith):
+        found = [item.optional_vars for item in statement.items]
+    else:
+        # `name` is that of a `type` statement.
+        found = [getattr(statement, "target", None) or getattr(statement, "name", None)]
     while found:
         target = found.pop()
         if isinstance(target, ast.Tuple | ast.List):
