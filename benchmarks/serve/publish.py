@@ -15,7 +15,7 @@ from benchmarks.serve.sides import SIDES
 
 ROOT = Path(__file__).parents[2]
 RESULTS, CHART = "docs/serve.json", "docs/serve.svg"
-_BLOCK = re.compile(r"(<!-- serve: ([\w-]+) -->\n).*?(?=<!-- serve: end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- serve: (?!end )([\w-]+) -->\n).*?(?=<!-- serve: end -->)", re.DOTALL)
 
 
 def chart(results: Results) -> str:

@@ -15,8 +15,9 @@ _BEST_GRAPHS = [
     *range(8, 256, 8),
     *range(256, 513, 32),
     *range(640, 2049, 128),
+    # Up to the largest graph, stock's attention takes 512 KiB a token. At 8,192 tokens that runs
+    # it out of memory, and above 4,096 the GPU takes longer than Python does.
     *range(2560, 4097, 512),
-    *range(5120, 8193, 1024),
 ]
 _VARIANT = re.compile(r"([A-Za-z0-9][\w.-]*)=(\S+)(.*)", re.DOTALL | re.ASCII)
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
