@@ -36,8 +36,13 @@ _IS_CONV_BY_CHANNEL = Symbol("vllm.model_executor.layers.mamba.mamba_utils:is_co
 _READS = (
     Symbol(
         "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
-        uses="beta_scale use_replayssm",
+        uses="use_replayssm",
         since="0.23",
+    ),
+    Symbol(
+        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+        uses="beta_scale",
+        since="0.35.0",
     ),
     Symbol("vllm.model_executor.layers.layernorm:RMSNormGated", uses="activation eps weight"),
     Symbol(
@@ -69,7 +74,7 @@ def covers(name: str, layer: Any) -> bool:
 def bind(layer: Any, config: Any) -> None:
     require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
     require(not layer.use_replayssm, "ReplaySSM is on")
-    require(layer.beta_scale == 1, "the gating is not Qwen3.5's")
+    require(getattr(layer, "beta_scale", 1) == 1, "the gating is not Qwen3.5's")
     check_layer(layer, config)
     offer_calls(_LAYER, "forward_cuda")
     layer.graft_kernel = decode

@@ -24,10 +24,14 @@ _SAMPLER = Symbol(
 )
 _STEP = Symbol(
     "vllm.v1.core.sched.output:SchedulerOutput",
-    uses="encoder_cache_epoch has_structured_output_requests has_structured_output_spec_decode "
-    "iteration_details num_scheduled_tokens num_spec_tokens_to_schedule "
+    uses="has_structured_output_requests num_scheduled_tokens num_spec_tokens_to_schedule "
     "pending_structured_output_tokens scheduled_cached_reqs scheduled_spec_decode_tokens "
     "skip_drafts total_num_scheduled_tokens",
+)
+_LATER_STEP = Symbol(
+    "vllm.v1.core.sched.output:SchedulerOutput",
+    uses="encoder_cache_epoch has_structured_output_spec_decode iteration_details",
+    since="0.35.0",
 )
 _RUNNING = Symbol(
     "vllm.v1.core.sched.output:CachedRequestData",
@@ -52,7 +56,8 @@ _READS = (
 )
 
 # A step is steady only if every field but these is empty, whether or not we know what it means.
-_STEP_FIELDS, _RUNNING_FIELDS = frozenset(_STEP.uses.split()), frozenset(_RUNNING.uses.split())
+_STEP_FIELDS = frozenset(_STEP.uses.split() + _LATER_STEP.uses.split())
+_RUNNING_FIELDS = frozenset(_RUNNING.uses.split())
 _BACKENDS = {"FLASH_ATTN", "GDN_ATTN"}
 
 
@@ -105,8 +110,8 @@ def shape_of(step: Any) -> object | None:
         step.num_spec_tokens_to_schedule,
         step.skip_drafts,
         step.has_structured_output_requests,
-        step.has_structured_output_spec_decode,
-        step.encoder_cache_epoch,
+        getattr(step, "has_structured_output_spec_decode", False),
+        getattr(step, "encoder_cache_epoch", 0),
     )
 
 
