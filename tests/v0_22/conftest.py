@@ -36,6 +36,7 @@ def bind(built, monkeypatch):
 
     monkeypatch.setattr(binding.binding, "check_machine", lambda: None)
     monkeypatch.setattr(kernels, "_outcomes", [])
+    monkeypatch.setattr(kernels, "_claims", [])
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
     monkeypatch.setattr(built.config.compilation_config, "splitting_ops", [])
     for module in built.model.modules():

@@ -114,6 +114,7 @@ def test_what_is_unsupported_is_named(built, bind, monkeypatch, setting, value, 
 def test_a_model_that_stays_compiled_keeps_our_moe_and_logs_once(
     built, bind, monkeypatch, caplog, cause
 ):
+    from vllm._graft.kernels import settled_outcomes
     from vllm.config import CUDAGraphMode
 
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
@@ -125,7 +126,8 @@ def test_a_model_that_stays_compiled_keeps_our_moe_and_logs_once(
         monkeypatch.setattr(built.config.compilation_config, "cudagraph_mode", piecewise)
     with caplog.at_level(logging.INFO, "vllm"):
         bind()
-    moe, rest = (each.message for each in dict.fromkeys(caplog.records) if "graft" in each.name)
-    assert "the MoE kernel runs in 4 layers" in moe
+    (rest,) = (each.message for each in dict.fromkeys(caplog.records) if "graft" in each.name)
     assert BUT_MOE in rest and cause in rest
+    (moe,) = (outcome for outcome in settled_outcomes() if outcome.get("ready"))
+    assert moe["kernel"] == "the MoE kernel" and moe["detail"].startswith("in 4 layers")
     assert not hasattr(built.model, "graft_chained")
