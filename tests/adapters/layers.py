@@ -56,9 +56,9 @@ def named_back_ends():
     from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
     from vllm.model_executor.layers.quantization import fp8
 
-    from vllm_graft.adapters.linear import _PLAIN_LAYOUTS
+    from vllm_graft.runtime.seam import Symbol  # No adapter can be imported on stock vLLM.
 
-    cutlass = _PLAIN_LAYOUTS[0].value
+    cutlass = Symbol("vllm.model_executor.kernels.linear:CutlassFp8BlockLinearKernel").value
     with pytest.MonkeyPatch.context() as patch:
         bf16_choice = (bf16.UnquantizedMoeBackend.TRITON, None)
         patch.setattr(bf16, "select_unquantized_moe_backend", lambda *_, **__: bf16_choice)

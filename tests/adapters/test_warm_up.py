@@ -14,11 +14,12 @@ def bind(decoder):
     runner.graft_kernel = None
 
 
-def test_a_router_is_warmed_up_only_while_stock_runs_it(decoder, bind):
+def test_a_router_is_warmed_up_only_while_stock_runs_it(decoder, monkeypatch):
     from vllm.model_executor.warmup.kernel_warmup import _ll_bf16_router_shapes_from_model
 
     assert _ll_bf16_router_shapes_from_model(decoder.layer) == ((256, 8),)
-    bind()
+    # The mark that binding leaves. This proof also runs on stock vLLM, where nothing can bind.
+    monkeypatch.setattr(decoder.layer.mlp.experts, "graft_kernel", object(), raising=False)
     assert _ll_bf16_router_shapes_from_model(decoder.layer) == ()
 
 

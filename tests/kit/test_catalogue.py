@@ -26,8 +26,8 @@ def test_each_change_has_a_full_header_and_a_proof_that_exists(change):
     assert header.kind in SECTIONS
     assert header.proofs
     for proof in header.proofs:
-        path, *_, test = proof.partition("[")[0].split("::")
-        assert f"def {test}(" in (ROOT / path).read_text()
+        path, *names = proof.partition("[")[0].split("::")
+        assert (f"def {names[-1]}(" if names else "def test_") in (ROOT / path).read_text()
 
 
 def test_no_change_is_stored_twice():

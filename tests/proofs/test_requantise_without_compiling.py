@@ -13,16 +13,20 @@ def block_weights(device, *stack):
     return weight.to(torch.float8_e4m3fn), scales
 
 
+def dequantised(weight, scales):
+    return weight.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+
 def test_a_projection_compiles_nothing():
     import torch
     from vllm.model_executor.layers.quantization.utils import fp8_utils
 
     weight, scales = block_weights("cpu")
-    before = fp8_utils.dequant_block_fp8(weight, scales, (128, 128))
+    before = dequantised(weight, scales)
     with torch.compiler.set_stance("fail_on_recompile"):
         fp8_utils.requant_weight_ue8m0_inplace(weight, scales)
     assert torch.equal(scales.log2(), scales.log2().round())
-    after = fp8_utils.dequant_block_fp8(weight, scales, (128, 128))
+    after = dequantised(weight, scales)
     assert (after - before).norm() < 2**-4 * before.norm()
 
 
