@@ -11,16 +11,15 @@ pytestmark = pytest.mark.vllm
 @pytest.fixture
 def configure(tmp_path, monkeypatch):
     """vLLM's own configuration of our model, as on a Hopper with the kernels compiled."""
-    from vllm.model_executor.models import config as _  # noqa: F401  It attaches the adapter.
+    from vllm.model_executor.models.config import Qwen3_5ForConditionalGenerationConfig as Qwen
 
     from benchmarks.standalone import engine_config
-    from vllm_graft.adapters import defaults
 
     seen = {}
-    set_defaults = defaults.set_defaults
+    update = Qwen.verify_and_update_config
 
     def note(config):  # A CPU has no CUDA graphs, so vLLM goes on to clear these settings.
-        set_defaults(config)
+        update(config)
         seen.update(vars(config.compilation_config))
 
     def graph_limits(**options):
@@ -31,8 +30,9 @@ def configure(tmp_path, monkeypatch):
             for kind in ("prefill_cudagraph_capture_tokens", "decode_cudagraph_capture_requests")
         )
 
-    monkeypatch.setattr(defaults, "check_machine", lambda: None)
-    monkeypatch.setattr(defaults, "set_defaults", note)
+    if hasattr(update, "graft_wrappers"):  # A proof also runs on stock vLLM, with no adapter.
+        monkeypatch.setattr("vllm_graft.adapters.defaults.check_machine", lambda: None)
+    monkeypatch.setattr(Qwen, "verify_and_update_config", staticmethod(note))
     return graph_limits
 
 
