@@ -22,7 +22,7 @@ $(error GRAFT_ENVIRONMENT must be `cached` or `installed`)
 endif
 WITH_ARGS := scripts/with_args.sh
 
-.PHONY: help run serve test test-all prove bench stage lint lint-build format image warm-image test-image images bake push
+.PHONY: help run serve test test-fast test-gpu test-all prove bench stage lint lint-build format image warm-image test-image images bake push
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -38,7 +38,15 @@ serve: ## The same, and stay up on 127.0.0.1:8000 [MODEL= PORT= ARGS=]
 test: ## Run the tests against real, patched vLLM [VLLM= ARGS=]
 	@exec $(WITH_ARGS) $(PYTHON) -m pytest
 
-test-all: ## The same on every release, slow tests included [ARGS=]
+test-fast: ## Run the tool's quick tests, without vLLM [ARGS=]
+	@exec $(WITH_ARGS) scripts/with_pytest.sh python3 -m pytest tests/kit tests/cli tests/symbols \
+		tests/test_layering.py tests/install \
+		--ignore=tests/install/test_transaction.py --ignore=tests/install/test_against_git.py
+
+test-gpu: ## On a Hopper GPU, run the GPU's tests, then the sanitizers [VLLM= ARGS=]
+	@exec $(WITH_ARGS) $(filter-out python3,$(PYTHON)) scripts/test_gpu.sh
+
+test-all: ## Run the tests on every release, slow tests included [ARGS=]
 	@failed=; for release in $(RELEASES); do \
 		echo "==> vLLM $$release"; \
 		GRAFT_VLLM=$$release $(WITH_ARGS) $(PYTHON) -m pytest -m '' || failed="$$failed $$release"; \
