@@ -142,6 +142,14 @@ class TestThePackage:
         self.apply(patched)
         assert run_python(patched.site, ATTACH).stdout == "extended\n"
 
+    def test_what_an_uninstall_leaves_of_it_counts_as_no_package(self, patched, package):
+        shutil.rmtree(package)
+        write_files(package, {"kernels/lib/libgraft.so": ""})
+        code = f"import logging; logging.basicConfig(level='INFO'); {ATTACH}"
+        result = run_python(patched.site, code)
+        assert result.returncode == 0
+        assert "stock code runs for all kernels: the vllm-graft package is not" in result.stderr
+
     def test_it_is_not_judged_where_none_of_it_runs(self, patched, package):
         write_files(package, {"adapters/moe.py": ""})
         result = run_python(patched.site, f"{ATTACH}; {CHECK}", VLLM_GRAFT_KERNELS="0")

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_graft.adapters import binding
-from vllm_graft.adapters.graft import Gone, Symbol
-from vllm_graft.kernels.library import Unsupported
+from vllm_graft.adapters.graft import Symbol
 
 _BUILDER = Symbol(
     "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder",
@@ -35,12 +34,8 @@ def extend(stock: dict[str, Any]) -> None:
 
 def _init_builder(stock: Callable[..., None], builder: Any, *args: Any, **kwargs: Any) -> None:
     stock(builder, *args, **kwargs)
-    try:
-        binding.check_machine()
-        binding.check_config(builder.vllm_config)
-    except (Unsupported, Gone):  # Loading the weights has logged why.
-        return
-    builder.max_cudagraph_size = most_captured_tokens(builder.vllm_config)
+    if binding.has_kernels(builder.vllm_config):
+        builder.max_cudagraph_size = most_captured_tokens(builder.vllm_config)
 
 
 def most_captured_tokens(config: Any) -> int:

@@ -115,6 +115,16 @@ def require_earlier_match(adapter: Adapter, model: torch.nn.Module, config: Any)
         report_stock(adapter.KERNEL, f"its adapter matches no layer of {type(model).__name__}")
 
 
+def has_kernels(config: Any) -> bool:
+    """Whether this worker runs any of ours. If not, loading the weights has logged why."""
+    try:
+        check_machine()
+        check_config(config)
+    except (Unsupported, Gone):
+        return False
+    return True
+
+
 def check_machine() -> None:
     require(
         PLATFORM.value.is_cuda() and torch.cuda.get_device_capability() == (9, 0),

@@ -11,7 +11,6 @@ import torch
 from vllm_graft.adapters import binding
 from vllm_graft.adapters.graft import Gone, Symbol, report_stock
 from vllm_graft.adapters.sampler import KERNEL, SAMPLER, bind
-from vllm_graft.kernels.library import Unsupported
 
 _SETTINGS = {
     "sampling_states": ("temperature", "top_k", "top_p", "min_p", "seeds"),
@@ -32,10 +31,7 @@ def extend(stock: dict[str, Any]) -> None:
 
 def _load_and_bind(stock: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
     stock(runner, *args, **kwargs)
-    try:
-        binding.check_machine()
-        binding.check_config(runner.vllm_config)
-    except (Unsupported, Gone):  # Loading the weights has logged why.
+    if not binding.has_kernels(runner.vllm_config):
         return
     if runner.sampler is None:  # The model pools, or this is not the pipeline's last rank.
         return
