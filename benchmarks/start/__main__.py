@@ -20,7 +20,7 @@ from benchmarks import geometry, report
 from benchmarks.engine import model_flags
 from benchmarks.start import events, requests
 from benchmarks.usage import require_hopper, stock_site
-from scripts.harness.server import ServerError, serve
+from scripts.harness.server import Server, ServerError, serve
 from scripts.harness.tiny_model import byte_tokenizer
 from vllm_graft.caches import bake
 from vllm_graft.child import vllm_environment
@@ -29,7 +29,6 @@ from vllm_graft.runtime import caches
 from vllm_graft.runtime.identity import verify_tree
 from vllm_graft.stage.caches import bake_cache, baked_name
 from vllm_graft.warm.harvest import variables
-from vllm_graft.warm.traffic import Refused
 
 _RECIPES = Path(__file__).parents[2] / "src/vllm_graft/caches/recipes"
 _PROMPT = list(range(40, 140))
@@ -42,11 +41,11 @@ def measure(
     environment: dict[str, str],
     limit: float,
     scratch: Path,
-    afterwards: Callable[[str], None] | None = None,
+    afterwards: Callable[[Server], None] | None = None,
 ) -> dict[str, Any]:
     """`seconds` is None if the server was not ready within `limit`.
 
-    `afterwards` gets the server's address once it has been timed.
+    `afterwards` gets the server once it has been timed.
     """
     scratch.mkdir()
     log, answered = scratch / "events.jsonl", None
@@ -59,7 +58,7 @@ def measure(
             s.complete(_PROMPT, max_tokens=16)
             answered = time.time()
             if afterwards:
-                afterwards(s.url)
+                afterwards(s)
     except ServerError:
         if time.time() - began < limit:
             raise
@@ -157,10 +156,10 @@ def main() -> None:
         baked, recipe = _only_baked(scratch, options.record)
         model, needed = _model(options, scratch)
 
-        def send_requests(url: str) -> None:
+        def send_requests(server: Server) -> None:
             try:
-                requests.send_all(url, "--language-model-only" not in needed + options.flags)
-            except (Refused, OSError) as error:
+                requests.send_all(server, "--language-model-only" not in needed + options.flags)
+            except ServerError as error:
                 refusals.append(error)  # What was compiled until then is still worth recording.
 
         def run(side: str, environment: dict[str, str], limit: float) -> None:

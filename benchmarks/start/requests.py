@@ -1,15 +1,10 @@
 """What a recording asks of a started server, so that it compiles what it has left for later."""
 
-import json
-import urllib.error
-import urllib.request
-from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.load.images import image_message
-from vllm_graft.warm.traffic import Refused, exercise
+from vllm_graft.warm.traffic import Asker, exercise
 
-_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 _WAYS: tuple[dict[str, Any], ...] = (
     {"structured_outputs": {"json": _SCHEMA}},
@@ -19,24 +14,7 @@ _WAYS: tuple[dict[str, Any], ...] = (
 )
 
 
-@dataclass(frozen=True)
-class _Client:
-    url: str
-
-    def ask(self, route: str, body: Any = None) -> Any:
-        content = body and json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + route, content, {"Content-Type": "application/json"}
-        )
-        try:
-            with _NO_PROXY.open(request, timeout=600) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            raise Refused(f"{route} answered {error.code}: {error.read().decode()}") from None
-
-
-def send_all(url: str, with_images: bool) -> None:
-    client = _Client(url)
+def send_all(client: Asker, with_images: bool) -> None:
     exercise(client)
     for way in _WAYS:
         client.ask("/v1/completions", {"prompt": "Hello", "max_tokens": 8} | way)

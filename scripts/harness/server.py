@@ -41,19 +41,20 @@ class Server:
 
     def complete(self, prompt: str | Sequence[int], **parameters: Any) -> dict[str, Any]:
         """The first choice of a greedy completion."""
-        request = urllib.request.Request(
-            f"{self.url}/v1/completions",
-            json.dumps({"prompt": prompt, "temperature": 0} | parameters).encode(),
-            {"Content-Type": "application/json"},
-        )
+        body = {"prompt": prompt, "temperature": 0} | parameters
+        choice: dict[str, Any] = self.ask("/v1/completions", body)["choices"][0]
+        return choice
+
+    def ask(self, route: str, body: Any = None) -> Any:
+        content, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, content, headers)
         try:
             with _NO_PROXY.open(request, timeout=600) as response:
-                choice: dict[str, Any] = json.load(response)["choices"][0]
+                return json.load(response)
         except urllib.error.HTTPError as error:
             raise self.failure(f"answered {error.code}: {error.read().decode()}") from None
         except OSError as error:
             raise self.failure(f"did not answer: {error}") from None
-        return choice
 
     def failure(self, what: str) -> ServerError:
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-80:])

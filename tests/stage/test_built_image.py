@@ -1,10 +1,14 @@
 """Images built on the stand-in base, which scripts/stand_in/build.sh makes."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import sys
+import sysconfig
 import time
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +43,12 @@ url = "http://127.0.0.1:8123/v1/completions"
 asked = u.Request(url, body, {"Content-Type": "application/json"})
 print(u.urlopen(asked).read().decode())
 """
+MY_OVERRIDE = """\
+from vllm._graft import run_stock
+
+run_stock(globals())
+logger.warning("my override ran")
+"""
 HOPPER_START = (ROOT / "tests/caches/hopper_start.py").read_text()
 AS_ON_A_HOPPER = """
 import os, pathlib, sys
@@ -56,8 +66,9 @@ def base():
         pytest.skip("needs the base that scripts/stand_in/build.sh makes")
 
 
-def make_image(checkout, tag, *options):
+def make_image(checkout, tag, *options, kit=""):
     settings = [f"BASE_IMAGE={BASE}", "ABSENT=deep_ep", "ENGINE=podman", f"IMAGE={tag}"]
+    settings += [f"KIT={kit}"]
     return run("make", "image", *settings, f"ARGS={' '.join([*OPTIONS, *options])}", cwd=checkout)
 
 
@@ -103,13 +114,15 @@ def test_a_change_to_the_diffs_reuses_the_kernels(image, tmp_path):
     assert "new.patch" in result.stdout
 
 
-@pytest.mark.vllm
-def test_it_serves_without_root_or_its_gpu_from_a_read_only_root(image, tmp_path):
+@contextlib.contextmanager
+def serving(image, tmp_path, where):
+    """Yields a way to run commands in the container, once it has completed a prompt."""
     from scripts.harness.tiny_model import SERVE_ARGUMENTS, build_tiny_model
 
     model, log = build_tiny_model(tmp_path / "model"), tmp_path / "serve.log"
+    write_files(model, {"serve.yaml": "host: 127.0.0.1\nport: 8123\n"})
     run("chmod", "-R", "a+rX", model)
-    arguments = ["/mnt", *SMALL_SERVER, *SERVE_ARGUMENTS, "--host=127.0.0.1", "--port", "8123"]
+    arguments = ["/mnt", *SMALL_SERVER, *SERVE_ARGUMENTS, *where]
     variables = ON_THE_CPU | {"HOME": "/tmp", "USER": "vllm"}
     found = inspect(image)
     _, *health_check = (found.get("Healthcheck") or found["Config"]["Healthcheck"])["Test"]
@@ -123,10 +136,17 @@ def test_it_serves_without_root_or_its_gpu_from_a_read_only_root(image, tmp_path
             assert time.monotonic() < deadline, check.stdout + log.read_text()
             time.sleep(10)
         assert failed_checks, "it was healthy before it had started"
-        assert "Read-only file system" in inside("touch", "/var/tmp/file").stdout
-        assert inside("id", "-u").stdout == "2000\n"
         answer = json.loads(inside("python3", "-c", COMPLETE).stdout)
         assert answer["usage"]["completion_tokens"] == 2
+        yield inside
+
+
+@pytest.mark.vllm
+def test_it_serves_without_root_or_its_gpu_from_a_read_only_root(image, tmp_path):
+    log = tmp_path / "serve.log"
+    with serving(image, tmp_path, ["--host=127.0.0.1", "--port", "8123"]) as inside:
+        assert "Read-only file system" in inside("touch", "/var/tmp/file").stdout
+        assert inside("id", "-u").stdout == "2000\n"
         status = inside("graft", "status", "--url", "http://127.0.0.1:8123")
         assert status.returncode == 0, status.stdout
         started = inside("python3", "-c", AS_ON_A_HOPPER, HOPPER_START)
@@ -136,6 +156,34 @@ def test_it_serves_without_root_or_its_gpu_from_a_read_only_root(image, tmp_path
     found = json.loads(started.stdout.splitlines()[-1])["start"]
     assert (found["triton_hits"], found["is_hybrid"]) == ([True], True)
     assert (found["deep_gemm"]["shipped"], found["deep_gemm"]["compiled"]) == (1, False)
+
+
+@pytest.mark.vllm
+def test_a_second_kit_is_built_in_and_listed_by_the_server(tmp_path):
+    extended, site = "vllm/engine/arg_utils.py", Path(sysconfig.get_path("platlib"))
+    files = {f"vendor_overrides/{extended}": MY_OVERRIDE}
+    for package in ("vllm", "flashinfer"):
+        text = (site / package / "version.py").read_text()
+        diff = unified(f"{package}/version.py", text, f"{text}MINE = 1\n")
+        files[f"patches/{package}.patch"] = diff
+    kit, tag = write_files(tmp_path / "my-kit", files), "localhost/vllm-graft:stacked"
+    pinned = run(sys.executable, "-m", "vllm_graft", "pin", "--kit=@shipped", f"--kit={kit}")
+    assert pinned.returncode == 0, pinned.stdout
+
+    result = make_image(ROOT, tag, kit=kit)
+    assert result.returncode == 0, result.stdout
+    try:
+        labels = inspect(tag)["Config"]["Labels"]
+        with serving(tag, tmp_path, ["--config", "/mnt/serve.yaml"]) as inside:
+            listed = inside("graft", "status", "--url", "http://127.0.0.1:8123").stdout
+            status = inside("graft", "status", "--kit=@shipped", "--kit=/opt/kits/my-kit")
+    finally:
+        podman("untag", tag, tag)
+    digest = kit_digest([ROOT, kit], RELEASE)
+    assert (labels["vllm-graft.kit.digest"], labels["vllm-graft.kit.added"]) == (digest, "my-kit")
+    assert all(word in listed for word in (digest, *(f"my-kit: {name}" for name in files))), listed
+    assert status.returncode == 0, status.stdout
+    assert "my override ran" in (tmp_path / "serve.log").read_text()
 
 
 def test_the_example_dockerfile(tmp_path):
