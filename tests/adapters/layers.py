@@ -74,7 +74,7 @@ def _hopper_back_ends():
 
     with named_back_ends() as patch:
         patch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: False))
-        patch.setattr(fp8, "expose_input_quant_key", _take_fp8_from_producers)
+        patch.setattr(fp8, "expose_input_quant_key", _take_fp8_from_producers, raising=False)
         yield
 
 
