@@ -109,8 +109,7 @@ def recover(site: Path, *, force: bool) -> None:
 
 def _close(site: Path, entries: Sequence[_Entry]) -> None:
     """Emptied folders go only now, so that a rollback needs no space to make them again."""
-    for folder in _folders(site, entries):
-        _prune(site, folder)
+    _prune(site, entries)
     (site / JOURNAL_FILE).unlink()
     shutil.rmtree(site / TRANSACTION_DIR)
 
@@ -268,11 +267,13 @@ def _inherit_owner(path: Path) -> None:
             os.chown(path, parent.st_uid, parent.st_gid)
 
 
-def _prune(site: Path, folder: Path) -> None:
+def _prune(site: Path, entries: Sequence[_Entry]) -> None:
     """Remove folders with nothing left but bytecode, which would import as empty packages."""
-    while folder != site:
-        if folder.is_dir():
-            if any(name != "__pycache__" for name in os.listdir(folder)):
-                return
+    names: set[str] = set()
+    for entry in entries:
+        name = entry.path
+        while (name := name.rpartition("/")[0]) and name not in names:
+            names.add(name)
+    for folder in (site / name for name in sorted(names, reverse=True)):
+        if folder.is_dir() and set(os.listdir(folder)) <= {"__pycache__"}:
             shutil.rmtree(folder)
-        folder = folder.parent
