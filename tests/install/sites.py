@@ -68,8 +68,8 @@ def uninstall(site: Path, name: str) -> None:
             folder.rmdir()
 
 
-def copy_real_wheel(site: Path) -> Path:
-    """A stock copy of this interpreter's vLLM, which may be patched. Made of links."""
+def copy_real_wheel(site: Path, name: str = "vllm") -> Path:
+    """A stock copy of this interpreter's vLLM, or then of a neighbour, to patch. Made of links."""
 
     def copy(source: str, target: str) -> None:
         # In a container, a hard link copies its source out of the image's layer.
@@ -81,8 +81,8 @@ def copy_real_wheel(site: Path) -> Path:
         except OSError:
             shutil.copy2(source, target)
 
-    package = Path(importlib.util.find_spec("vllm").origin).parent
-    for folder in (package, *package.parent.glob("vllm-*.dist-info")):
+    package = Path(importlib.util.find_spec(name).origin).parent
+    for folder in (package, *package.parent.glob(f"{name}-*.dist-info")):
         shutil.copytree(folder, site / folder.name, copy_function=copy)
     engine.revert(engine.install_at(site), print)
     return site
@@ -110,7 +110,7 @@ def record_rows(site: Path, name: str = "vllm") -> list[list[str]]:
 
 def untrue_rows(site: Path, among: Collection[str] | None = None, name: str = "vllm") -> set[str]:
     """The package's files that RECORD lists wrongly, twice, or not at all."""
-    rows = record_rows(site, name)
+    rows = [row for row in record_rows(site, name) if not row[0].startswith("../")]
     if among is None:
         tops = site.glob(f"{name.partition('_')[0]}*")
         among = [str(path.relative_to(site)) for top in tops for path in top.rglob("*")]

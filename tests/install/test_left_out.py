@@ -129,8 +129,9 @@ def test_the_kit_is_found_from_any_folder_in_it(bench, graft, monkeypatch, folde
     assert "Applied 2 changes" in graft("apply")[1]
 
 
-def test_a_part_of_a_kit_is_not_taken_for_it(bench, graft):
-    status, printed = graft("apply", "--kit", bench.add(WHOLE).kit / "patches")
+@pytest.mark.parametrize("command", [["apply"], ["add", "other.patch"]])
+def test_a_part_of_a_kit_is_not_taken_for_it(bench, graft, command):
+    status, printed = graft(*command, "--kit", bench.add(WHOLE).kit / "patches")
     assert status == 2 and f"pass --kit {bench.kit}" in printed
 
 

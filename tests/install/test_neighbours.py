@@ -137,6 +137,17 @@ def test_vllm_refuses_to_start_on_an_edited_or_shadowed_neighbour(bench, tmp_pat
     assert "edited since" in str(bench.refusal("revert"))
 
 
+def test_workers_with_one_kit_on_two_versions_of_a_neighbour_do_not_start(bench, tmp_path):
+    reports = "from vllm._graft.reports import *; own = checked_report(place('worker', 0, 0)); "
+    bench.add({"patches/a.patch": NEIGHBOUR_FIX}).apply()
+    first = run_python(bench.site, f"{reports}print(own)").stdout.strip()
+    compare = f"{reports}require_same_kit(own, [{first}])"
+    assert run_python(bench.site, compare).returncode == 0
+    bench.site = write_neighbour(write_wheel(tmp_path / "other"), "0.7")
+    bench.apply()
+    assert f"runs it on {NAME} 0.6" in run_python(bench.site, compare).stderr
+
+
 @pytest.mark.parametrize("uninstalls", [True, False])
 def test_reinstalling_vllm_leaves_a_neighbour_that_can_be_reverted(bench, uninstalls):
     stock = fingerprint(bench.site)

@@ -99,6 +99,12 @@ def test_a_pin_is_of_the_stock_file_whatever_lies_between(tmp_path, graft, kits)
     assert graft("apply", "ours", "theirs")[0] == 0
 
 
+def test_a_lower_kit_without_a_pin_is_not_sent_to_pin_the_last(tmp_path, graft, kits):
+    stack = kits(ours={OVERRIDE: EXTENDING_OVERRIDE}, theirs={})
+    (tmp_path / "ours/graft.lock").unlink()
+    assert "pin ours as the last --kit" in graft("apply", *stack)[1]
+
+
 def test_a_module_that_an_earlier_kit_adds_can_be_extended(bench, graft, kits):
     new = "vendor_overrides/vllm/new.py"
     stack = kits(ours={new: "A = 1\n"}, theirs={new: EXTENDING_OVERRIDE + "A += 1\n"})

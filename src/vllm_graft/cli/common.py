@@ -11,7 +11,7 @@ from vllm_graft.cli.output import DIM, Output
 from vllm_graft.errors import Problem, UsageError
 from vllm_graft.install.locate import rival_python
 from vllm_graft.kit import Kit, default_kit, read_kit
-from vllm_graft.kit.finding import enclosing_kit
+from vllm_graft.kit.finding import enclosing_kit, require_whole_kit
 from vllm_graft.kit.stack import SHIPPED, Stack, as_stack, read_stack
 
 
@@ -34,6 +34,7 @@ def folder_to_write(args: Namespace) -> Path:
         fault = f"`graft {args.command}` writes to the last kit, and {SHIPPED} is graft's own"
         raise UsageError(Problem(fault, "pass --kit DIR after it, with a kit of yours"))
     root: Path = args.kit or enclosing_kit(Path.cwd()) or Path.cwd()
+    require_whole_kit(root.resolve())
     return root.resolve()
 
 

@@ -45,6 +45,7 @@ def apply(
             require_no_strays(layer.kit)
     opened = reading(install, warn) if dry_run else _writing(install, warn, force=force)
     with opened as snapshot:
+        snapshot.require_restorable()
         if not force:
             _require_no_edits(snapshot, "apply")
         plan = plan_stack(stack, snapshot, install.release)
@@ -63,6 +64,7 @@ def apply(
 def revert(install: Install, warn: Warn, *, force: bool = False) -> Outcome:
     """Restore the stock tree. Needs no kit."""
     with _writing(install, warn, force=force) as snapshot:
+        snapshot.require_restorable()
         if not force:
             _require_no_edits(snapshot, "revert")
         steps = steps_to(snapshot, None)
@@ -102,9 +104,7 @@ def _writing(install: Install, warn: Warn, *, force: bool) -> Iterator[Snapshot]
         if transaction.is_interrupted(install.site):
             warn("recovering from an interrupted run")
         transaction.recover(install.site, force=force)
-        snapshot = take_snapshot(install)
-        snapshot.require_restorable()
-        yield snapshot
+        yield take_snapshot(install)
 
 
 def _changes_in(snapshot: Snapshot) -> list[AppliedChange]:

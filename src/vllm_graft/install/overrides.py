@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import count
 
-from vllm_graft.errors import refusal
+from vllm_graft.errors import GraftError, Problem, refusal
 from vllm_graft.install.lines import split_lines
 from vllm_graft.install.moves import holders, missing_target, namesakes
 from vllm_graft.install.neighbours import doubts, is_neighbour
@@ -21,6 +21,10 @@ _RUNS_STOCK = re.compile(
 _IMPORTS_RUN_STOCK = re.compile(
     rb"^([ \t]*from[ \t]+)vllm(\._graft[ \t]+import[ \t]+run_stock[ \t]*(#|\r?$))", re.MULTILINE
 )
+
+
+class Unpinned(GraftError):
+    """No pin in an override's kit has the hash of the file that it replaces."""
 
 
 def extends_stock(override: Override) -> bool:
@@ -128,11 +132,10 @@ def _require_pinned(
     if release not in known:
         others = f", where it is not as on {', '.join(known)}" if known else ""
         fault = f"{LOCK_FILE} has no pin for this file on vLLM {release}{others}"
-        raise refusal(fault, "check that the override suits it, then run `graft pin`", file=path)
+        hint = "check that the override suits it, then run `graft pin`"
+        raise Unpinned(Problem(fault, hint, file=path))
     if stock.data != override.content:
         hashes = f"{known[release][:12]}, now {stock.sha256[:12]}"
-        raise refusal(
-            f"the stock file has changed since it was pinned ({hashes})",
-            "bring the override up to date with it, then run `graft pin`",
-            file=path,
-        )
+        fault = f"the stock file has changed since it was pinned ({hashes})"
+        hint = "bring the override up to date with it, then run `graft pin`"
+        raise Unpinned(Problem(fault, hint, file=path))

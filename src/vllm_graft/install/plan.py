@@ -12,7 +12,7 @@ from vllm_graft.install.loader import lay_loader
 from vllm_graft.install.namespaces import clashing_names
 from vllm_graft.install.neighbours import placed
 from vllm_graft.install.notes import Present
-from vllm_graft.install.overrides import extends_stock, lay_override, pins_by_path
+from vllm_graft.install.overrides import Unpinned, extends_stock, lay_override, pins_by_path
 from vllm_graft.install.state import AppliedChange
 from vllm_graft.install.tree import File, Overlay, Tree
 from vllm_graft.kit import Change, Diff, Kit, Override
@@ -184,6 +184,9 @@ class _Planner:
 
     def _note_failure(self, error: GraftError, layer: Layer, change: Change) -> None:
         problems = self._placed(error, layer.name, change.name).problems
+        if isinstance(error, Unpinned) and layer is not self._stack.layers[-1]:
+            hint = f"check that the override suits it, then pin {layer.name} as the last --kit"
+            problems = tuple(replace(problem, hint=hint) for problem in problems)
         self._problems += (self._explained(problem, layer) for problem in problems)
         for path in filter(None, (problem.file for problem in problems)):
             self._first_failures.setdefault(path, self._stack.label(layer.name, change.name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from vllm_graft.errors import Problem, UsageError
 from vllm_graft.kit.folders import OVERRIDES_DIR, PATCHES_DIR, has_layout, is_kit
 from vllm_graft.kit.lock import LOCK_FILE
 
@@ -21,12 +22,13 @@ def enclosing_kit(folder: Path) -> Path | None:
     return next((found for found in (folder, *above) if is_kit(found)), None)
 
 
-def kit_around(folder: Path) -> Path | None:
-    """The kit of which `folder` is only a part, if reading it alone would leave the rest out."""
+def require_whole_kit(folder: Path) -> None:
+    """Refuse a part of a kit, if taking it for a kit would leave the rest out."""
     if (folder / LOCK_FILE).is_file() or has_layout(folder) or not (kit := _holder(folder)):
-        return None
+        return
     has_both = (kit / OVERRIDES_DIR).is_dir() and (kit / PATCHES_DIR).is_dir()
-    return kit if has_both or (kit / LOCK_FILE).is_file() else None
+    if has_both or (kit / LOCK_FILE).is_file():
+        raise UsageError(Problem(f"{folder} is only a part of a kit", f"pass --kit {kit}"))
 
 
 def _holder(folder: Path) -> Path | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_graft.errors import GraftError, Problem, UsageError, refusal
 from vllm_graft.kit import folders
-from vllm_graft.kit.finding import enclosing_kit, kit_around
+from vllm_graft.kit.finding import enclosing_kit, require_whole_kit
 from vllm_graft.kit.folders import OVERRIDES_DIR, PATCHES_DIR, is_kit, is_note
 from vllm_graft.kit.header import diff_header, override_header
 from vllm_graft.kit.limits import MAX_BYTES, MAX_KIT_BYTES, MAX_SOURCE_BYTES, require_size
@@ -58,8 +58,7 @@ def read_kit(root: Path, *, while_writing: bool = False) -> Kit:
             "add, capture or rebase has not finished writing to this kit",
             "if it was interrupted, run it again: it first restores the kit",
         )
-    if whole := kit_around(root):
-        raise UsageError(Problem(f"{root} is only a part of a kit", f"pass --kit {whole}"))
+    require_whole_kit(root)
     if (root / LOCK_FILE).exists():
         with _reading(LOCK_FILE):
             require_size(_size(root / LOCK_FILE))

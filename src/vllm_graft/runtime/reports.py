@@ -13,7 +13,7 @@ from .seam import Symbol
 from .sources import name_differences
 
 Report = dict[str, Any]
-"""`role`, `engine` and `rank`; then `host`, `pid`, `digest`, `files` and `kernels`, if known."""
+"""`role`, `engine`, `rank`; if known, `host`, `pid`, `digest`, `neighbours`, `files`, `kernels`"""
 
 _PARALLEL = Symbol("vllm.config.parallel:ParallelConfig", uses="data_parallel_rank world_size")
 
@@ -42,7 +42,8 @@ def checked_report(own_place: Report) -> Report:
     check_process(title(own_place))
     kit = installed_kit()
     process = {"host": socket.gethostname(), "pid": os.getpid(), "kernels": report_lost_hooks()}
-    return own_place | process | {"digest": kit.digest, "files": kit.files | kit.sources}
+    identity = {"digest": kit.digest, "neighbours": kit.neighbours}
+    return own_place | process | identity | {"files": kit.files | kit.sources}
 
 
 def is_final(report: Report) -> bool:
@@ -51,7 +52,12 @@ def is_final(report: Report) -> bool:
 
 
 def require_same_kit(own: Report, others: Iterable[Report]) -> None:
-    faults = [_fault(own, other) for other in others if other.get("digest") != own["digest"]]
+    """The digest covers vLLM's release, and not the versions of the neighbours that it patches."""
+    faults = [
+        _fault(own, other)
+        for other in others
+        if any(other.get(key) != own[key] for key in ("digest", "neighbours"))
+    ]
     if faults:
         reason = f"it runs kit {own['digest']}, and {'; '.join(faults)}"
         refuse(reason, "Run one image, or `graft apply` one kit, on every machine", title(own))
@@ -61,5 +67,8 @@ def _fault(own: Report, other: Report) -> str:
     who = title(other) + (f" on {other['host']}" if "host" in other else "")
     if "digest" not in other:
         return f"{who} runs no kit"
+    if other["digest"] == own["digest"]:
+        versions = other["neighbours"].items() - own["neighbours"].items()
+        return f"{who} runs it on {' and '.join(map(' '.join, sorted(versions)))}"
     files = name_differences(own["files"], other["files"]) or "no file, but in its changes' text"
     return f"{who} runs kit {other['digest']}, which differs in {files}"
