@@ -1,0 +1,27 @@
+"""Code that has yet to be timed on a GPU, and so runs only where the operator asks for it."""
+
+import os
+
+VARIABLE = "VLLM_GRAFT_TRIALS"
+
+TRIALS = (
+    "dense-mlp",
+    "draft-head",
+    "routed-experts",
+    "state-ring",
+    "whole-steps",
+)
+
+
+def chosen() -> frozenset[str]:
+    value = os.environ.get(VARIABLE, "")
+    names = frozenset(value.replace(",", " ").split())
+    if unknown := sorted(names.difference(TRIALS)):
+        raise ValueError(
+            f"{VARIABLE}={value!r} names {', '.join(unknown)}. The trials are {', '.join(TRIALS)}."
+        )
+    return names
+
+
+def is_on(trial: str) -> bool:
+    return trial in chosen()
