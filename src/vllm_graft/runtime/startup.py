@@ -2,8 +2,8 @@
 
 import functools
 import hashlib
-import os
 import logging
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
