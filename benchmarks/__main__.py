@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.engine import run_job
 from benchmarks.steps import SWEEP, decode, sweep
 from benchmarks.usage import require_hopper, stock_site
+from scripts.harness.engine import run_job
 
 _TABLES = Path(__file__).parent.parent / "src/vllm_graft/kernels/tuned"
 
@@ -41,7 +41,7 @@ def monomoe(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def accuracy(options: argparse.Namespace) -> dict[str, Any]:
-    from benchmarks.accuracy import measure_accuracy
+    from scripts.harness.accuracy import measure_accuracy
 
     result = measure_accuracy(options.weights == "fp8", options.drafts, options.stock_site)
     errors = ([side, f"{error:.5f}"] for side, error in result["logprob_error"].items())

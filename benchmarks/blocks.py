@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import geometry
+from scripts.harness import geometry
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def stock_blocks(
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker.workspace import init_workspace_manager
 
-    from benchmarks.standalone import engine_config, one_rank
+    from scripts.harness.standalone import engine_config, one_rank
 
     config = engine_config(folder, is_fp8, sizes, moe_backend=backend, enforce_eager=False)
     if is_fp8:

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import geometry
-from benchmarks.engine import BLOCK_BYTES, BLOCK_TOKENS, start_engine
+from scripts.harness import geometry
+from scripts.harness.engine import BLOCK_BYTES, BLOCK_TOKENS, start_engine
 
 _WARM_UP, _WINDOW, _WINDOWS = 12, 32, 3  # In steps.
 _STEPS = _WARM_UP + _WINDOWS * _WINDOW + 1

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import geometry, inputs
 from benchmarks.blocks import stock_blocks
-from benchmarks.timing import graph_microseconds
+from scripts.harness import geometry, inputs
+from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
 from vllm_graft.kernels.moe.reference import moe_reference
 

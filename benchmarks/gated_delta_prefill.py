@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import inputs, report
-from benchmarks.timing import graph_microseconds
+from benchmarks import report
+from scripts.harness import inputs
+from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.gated_delta.layer import HEAD, Cache
 from vllm_graft.kernels.gated_delta.reference import gated_delta_prefill_reference
 
@@ -23,7 +24,7 @@ def measure_gated_delta_prefill(lengths: Sequence[int] = LENGTHS) -> list[dict[s
     from vllm.utils.flashinfer import has_flashinfer
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from benchmarks.standalone import engine_config, one_rank
+    from scripts.harness.standalone import engine_config, one_rank
 
     backend = "flashinfer" if has_flashinfer() else "triton"
     torch.manual_seed(0)
@@ -44,8 +45,8 @@ def measure_gated_delta_prefill(lengths: Sequence[int] = LENGTHS) -> list[dict[s
 def _measure(layer: Any, config: Any, length: int) -> dict[str, float]:
     from vllm.forward_context import set_forward_context
 
-    from benchmarks.cases import stock_gated_delta
-    from benchmarks.standalone import Row, gated_delta_batch
+    from scripts.harness.cases import stock_gated_delta
+    from scripts.harness.standalone import Row, gated_delta_batch
     from vllm_graft.adapters import gated_delta, gated_delta_prefill
 
     def ours(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,8 @@ MonoMoE starts from the router's logits and has no shared expert. Ours includes 
 
 import torch
 
-from benchmarks import inputs
-from benchmarks.timing import graph_microseconds
+from scripts.harness import inputs
+from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.moe.launcher import moe
 
 _LAYERS = 8

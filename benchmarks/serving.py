@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import geometry
-from benchmarks.engine import BLOCK_BYTES, model_flags
+from scripts.harness import geometry
+from scripts.harness.engine import BLOCK_BYTES, model_flags
 from scripts.harness.server import serve
 from scripts.harness.tiny_model import byte_tokenizer
 
@@ -21,7 +21,7 @@ def measure_serving(is_fp8: bool, batches: list[int], drafts: int) -> dict[str, 
     """The server keeps vLLM's defaults, prefix caching among them, but for its sizes."""
     flags = {
         "load-format": "dummy",
-        "worker-cls": "benchmarks.worker.RefillingWorker",
+        "worker-cls": "scripts.harness.worker.RefillingWorker",
         "max-model-len": 2 * (INPUT_TOKENS + OUTPUT_TOKENS),
         "max-num-seqs": max(batches),
         "kv-cache-memory-bytes": (max(batches) + 4) * (5 + 3 * drafts) * BLOCK_BYTES,

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import geometry
-from benchmarks.engine import BLOCK_BYTES, has_comparable_layers, start_engine
+from scripts.harness import geometry
+from scripts.harness.engine import BLOCK_BYTES, has_comparable_layers, start_engine
 
 MOST_TOKENS = 128
 

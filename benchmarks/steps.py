@@ -6,8 +6,8 @@ from typing import Any
 from benchmarks import report
 from benchmarks.chart import step_chart
 from benchmarks.decode import measure_decode
-from benchmarks.engine import run_job
 from benchmarks.single_kernels import MOST_TOKENS, measure_kernels
+from scripts.harness.engine import run_job
 
 SWEEP = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 256)
 _LARGEST = {"fp8": (256, 128), "bf16": (64, 16)}  # That fit in 80 GB: short context, and long.

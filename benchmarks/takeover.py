@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks.blocks import stock_blocks
-from benchmarks.timing import graph_microseconds
+from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.moe.takeover import shape_name, table_path
 
 WIDTHS = (512, 256, 128)  # Qwen3.6-35B-A3B's experts on one GPU, and at TP 2 and 4.
@@ -52,7 +52,7 @@ def _bytes_per_us() -> float:
 
 
 def _compare(blocks: list[Any], tokens: int, bandwidth: float) -> dict[str, Any]:
-    from benchmarks.cases import moe_case
+    from scripts.harness.cases import moe_case
     from vllm_graft.adapters.moe import weights_of
 
     cases = [moe_case(block.experts, tokens) for block in blocks]

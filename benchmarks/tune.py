@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import inputs
-from benchmarks.timing import graph_microseconds
+from scripts.harness import inputs
+from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import Requests
 from vllm_graft.kernels.library import LaunchError

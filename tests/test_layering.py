@@ -1,6 +1,7 @@
 """What each layer of the package may import."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,15 @@ def test_no_adapter_matches_a_class_by_its_name():
     for path in (PACKAGE_DIR / "adapters").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             assert not (isinstance(node, ast.Compare) and "__name__" in ast.unparse(node)), path
+
+
+def test_only_the_benchmarks_own_tests_import_them():
+    root = Path(__file__).parents[1]
+    their_tests = ("tests/benchmarks/", "tests/load/", "tests/caches/test_benchmark.py")
+    for path in (*root.glob("tests/**/*.py"), *root.glob("scripts/**/*.py")):
+        if not (name := path.relative_to(root).as_posix()).startswith(their_tests):
+            found = re.search(r"(?m)^ *(from|import) benchmarks\b", path.read_text())
+            assert not found, f"{name}: what tests share with benchmarks belongs in scripts/harness"
 
 
 def test_apply_needs_the_standard_library_alone(tmp_path):

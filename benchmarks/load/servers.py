@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engine import BLOCK_BYTES, model_flags
 from benchmarks.load.driver import Gauges, resident_bytes
 from benchmarks.load.traffic import FEW, Load
+from scripts.harness.engine import BLOCK_BYTES, model_flags
 from scripts.harness.server import Server, serve
 
 TINY_LOAD = Load(requests=100, concurrency=8, max_prompt=320, max_output=8, vocabulary=256)
@@ -48,7 +48,7 @@ def tiny_server(folder: Path, *more: str) -> Iterator[tuple[Server, Gauges]]:
 @contextlib.contextmanager
 def full_server(folder: Path) -> Iterator[tuple[Server, Gauges]]:
     """Qwen3.6-35B-A3B's 40 layers in FP8 with MTP, on our kernels."""
-    from benchmarks import geometry
+    from scripts.harness import geometry
 
     model = geometry.write_config(folder / "model", is_fp8=True)
     with _serve(model, full_arguments(), folder, VLLM_GRAFT_KERNELS="require") as server:
@@ -66,7 +66,7 @@ def full_arguments() -> list[str]:
     graphs = [batch * (1 + _DRAFTS) for batch in sorted((*FEW, 8, 16, 32))]
     settings = {
         "load-format": "dummy",
-        "worker-extension-cls": "benchmarks.worker.Extension",
+        "worker-extension-cls": "scripts.harness.worker.Extension",
         "compilation-config": json.dumps({"cudagraph_capture_sizes": graphs}),
         "kernel-config": json.dumps({"enable_jit_warmup": False}),  # The first round warms up.
         "max-model-len": 8192,

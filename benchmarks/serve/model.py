@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from benchmarks import geometry
+from scripts.harness import geometry
 
 # Qwen's ids. A smaller vocabulary keeps their distances from its end.
 _SPECIAL = {

@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks.engine import side_environment
 from benchmarks.serve import turns
 from benchmarks.serve.sides import Side
+from scripts.harness.engine import side_environment
 from scripts.harness.server import Server
 
 _HOST = "127.0.0.1"

@@ -14,9 +14,9 @@ import torch
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.platforms import current_platform
 
-from benchmarks import geometry
 from benchmarks.serve import turns
 from benchmarks.serve.trace import Trace
+from scripts.harness import geometry
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker

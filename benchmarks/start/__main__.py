@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import geometry, report
-from benchmarks.engine import model_flags
+from benchmarks import report
 from benchmarks.start import events, requests
 from benchmarks.usage import require_hopper, stock_site
+from scripts.harness import geometry
+from scripts.harness.engine import model_flags
 from scripts.harness.server import Server, ServerError, serve
 from scripts.harness.tiny_model import byte_tokenizer
 from vllm_graft.caches import bake

@@ -12,7 +12,7 @@ from triton.runtime import build
 from triton.runtime.autotuner import Autotuner
 
 from benchmarks.start.events import PHASES, VARIABLE
-from benchmarks.worker import RefillingWorker
+from scripts.harness.worker import RefillingWorker
 from vllm_graft.caches.triton_kernels import name_of, parameters_of
 from vllm_graft.caches.variants import describe
 

@@ -1,1 +1,1 @@
-"""Runs real vLLM servers for `make run`, `make serve` and the tests."""
+"""What `make run`, the tests and the benchmarks share: real vLLM, random models and inputs."""

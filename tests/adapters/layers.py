@@ -7,8 +7,8 @@ import pytest
 import torch
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from benchmarks import geometry
-from benchmarks.standalone import engine_config, one_rank
+from scripts.harness import geometry
+from scripts.harness.standalone import engine_config, one_rank
 from tests.kernels import emulator
 
 _SMALL = {

@@ -6,8 +6,8 @@ import random
 import tempfile
 from pathlib import Path
 
-from benchmarks import geometry
-from benchmarks.engine import start_engine
+from scripts.harness import geometry
+from scripts.harness.engine import start_engine
 from scripts.harness.tiny_model import byte_tokenizer
 
 VOCABULARY = 8192

@@ -12,7 +12,7 @@ def test_only_decode_graphs_fix_the_number_of_splits(tmp_path, monkeypatch):
     from vllm.v1.kv_cache_interface import AttentionSpec
     from vllm.v1.worker.gpu import attn_utils  # noqa: F401  It attaches the adapter.
 
-    from benchmarks.standalone import engine_config
+    from scripts.harness.standalone import engine_config
 
     config = engine_config(tmp_path, False, {}, max_num_seqs=64)
     graphs = config.compilation_config

@@ -13,7 +13,7 @@ def configure(tmp_path, monkeypatch):
     """vLLM's own configuration of our model, as on a Hopper with the kernels compiled."""
     from vllm.model_executor.models.config import Qwen3_5ForConditionalGenerationConfig as Qwen
 
-    from benchmarks.standalone import engine_config
+    from scripts.harness.standalone import engine_config
 
     seen = {}
     update = Qwen.verify_and_update_config
@@ -67,7 +67,7 @@ class TestGraphSizes:
 )
 @pytest.mark.vllm(">=0.36.0")
 def test_prefixes_match_inside_a_block_where_that_is_free(configure, tmp_path, options, expected):
-    from benchmarks.standalone import engine_config
+    from scripts.harness.standalone import engine_config
 
     options = {"max_num_batched_tokens": 8192} | options
     cache = engine_config(tmp_path, False, {}, **options).cache_config

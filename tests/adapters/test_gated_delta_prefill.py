@@ -11,7 +11,7 @@ SLOTS = 16
 
 @pytest.fixture
 def layer(decoder):
-    from benchmarks import inputs
+    from scripts.harness import inputs
     from vllm_graft.adapters import gated_delta, gated_delta_prefill, linear
 
     layer = decoder.layer.linear_attn
@@ -27,7 +27,7 @@ def layer(decoder):
 def batch_of(layer, rows, **options):
     import torch
 
-    from benchmarks.standalone import Row, gated_delta_batch
+    from scripts.harness.standalone import Row, gated_delta_batch
 
     rows = [Row(*row) for row in rows]
     return rows, gated_delta_batch(layer.vllm_config, torch.device("cpu"), rows, **options)
@@ -43,7 +43,7 @@ def one_by_one(layer, qkvz, ba, rows, block_size):
     """The references' output and cache, worked out from the rows and not from vLLM's batch."""
     import torch
 
-    from benchmarks.inputs import gated_delta_sequences
+    from scripts.harness.inputs import gated_delta_sequences
     from tests.kernels.test_gated_delta import exact_copy, requests_on
     from vllm_graft.adapters.gated_delta import weights_of
     from vllm_graft.kernels.gated_delta import reference
@@ -96,7 +96,7 @@ def one_by_one(layer, qkvz, ba, rows, block_size):
 def test_a_padded_batch_matches_the_references(layer, rows, options):
     import torch
 
-    from benchmarks.inputs import gated_delta_inputs
+    from scripts.harness.inputs import gated_delta_inputs
     from tests.kernels.test_gated_delta_prefill import assert_caches_close, assert_outputs_close
     from vllm_graft.adapters.gated_delta import weights_of
     from vllm_graft.adapters.gated_delta_prefill import mix
@@ -118,7 +118,7 @@ def test_a_padded_batch_matches_the_references(layer, rows, options):
 def test_both_of_the_schedulers_checkpoints_are_stored(layer):
     import torch
 
-    from benchmarks.inputs import gated_delta_inputs
+    from scripts.harness.inputs import gated_delta_inputs
     from vllm_graft.adapters.gated_delta import weights_of
     from vllm_graft.adapters.gated_delta_prefill import mix
 
@@ -142,7 +142,7 @@ def test_a_piecewise_graph_breaks_for_each_batch_anew(layer, monkeypatch):
     from vllm.compilation import breakable_cudagraph as graphs
     from vllm.config import CUDAGraphMode
 
-    from benchmarks.inputs import activations
+    from scripts.harness.inputs import activations
 
     class Capture(graphs.BreakableCUDAGraphCapture):
         """Without a GPU, what lies between the breaks just runs, once."""

@@ -31,8 +31,8 @@ def test_a_decoder_layer_matches_the_references(decoder, bind):
     from vllm.config import CUDAGraphMode
     from vllm.forward_context import set_forward_context
 
-    from benchmarks import inputs
-    from benchmarks.cases import decode_metadata
+    from scripts.harness import inputs
+    from scripts.harness.cases import decode_metadata
     from tests.kernels.checks import assert_rows_close
     from vllm_graft.adapters import gated_delta, gated_delta_prefill, moe
 
@@ -126,7 +126,7 @@ def test_the_moe_block_takes_a_large_batch_in_fp8(decoder, bind):
     import torch
     from vllm.forward_context import set_forward_context
 
-    from benchmarks import inputs
+    from scripts.harness import inputs
     from tests.kernels.test_grouped_moe import assert_right
     from vllm_graft.adapters import moe
 
@@ -178,7 +178,7 @@ def test_the_head_takes_only_as_many_tokens_as_one_pass_holds(decoder):
     import torch
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-    from benchmarks import inputs
+    from scripts.harness import inputs
     from tests.kernels.checks import assert_rows_close
     from vllm_graft.adapters import linear
 
@@ -197,7 +197,7 @@ def test_flashinfer_keeps_the_bf16_batches_that_the_table_leaves_it(decoder, bin
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
 
-    from benchmarks import inputs
+    from scripts.harness import inputs
     from vllm_graft.adapters import moe
     from vllm_graft.kernels.moe import takeover
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.vllm
 @pytest.mark.gpu
 @pytest.mark.parametrize(("drafts", "multimodal"), [(0, False), (3, False), (0, True)])
 def test_tokens_and_log_probabilities_are_the_same_bits(drafts, multimodal):
-    from benchmarks.engine import run_job
+    from scripts.harness.engine import run_job
     from tests.adapters.replay_job import with_and_without_replay
 
     result = run_job(with_and_without_replay, "ours", None, drafts=drafts, multimodal=multimodal)

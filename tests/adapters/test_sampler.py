@@ -36,7 +36,7 @@ class Case:
     def sampling(self, settings, drafts=0, seeded=True, **options):
         from vllm import SamplingParams
 
-        from benchmarks.sampling import Request, Sampling
+        from scripts.harness.sampler import Request, Sampling
 
         requests = [
             Request(

@@ -17,5 +17,5 @@ def test_only_the_named_trials_run(monkeypatch):
 
 def test_a_mistyped_trial_is_refused_by_name(monkeypatch):
     monkeypatch.setenv(trials.VARIABLE, "state-rnig")
-    with pytest.raises(ValueError, match="names state-rnig. The trials are .*state-ring"):
+    with pytest.raises(ValueError, match=r"names state-rnig. The trials are .*state-ring"):
         trials.is_on("state-ring")

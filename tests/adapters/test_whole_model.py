@@ -6,7 +6,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 
 def test_rolled_back_drafts_stay_as_close_to_transformers_as_stocks():
-    from benchmarks.accuracy import measure_accuracy
+    from scripts.harness.accuracy import measure_accuracy
 
     errors = measure_accuracy(is_fp8=True, drafts=3)["logprob_error"]
     assert errors["ours"] <= errors["stock"]
@@ -14,7 +14,7 @@ def test_rolled_back_drafts_stay_as_close_to_transformers_as_stocks():
 
 @pytest.fixture(scope="module", params=["fp8", "bf16"])
 def accuracy(request):
-    from benchmarks.accuracy import measure_accuracy
+    from scripts.harness.accuracy import measure_accuracy
 
     return measure_accuracy(request.param == "fp8")
 
@@ -34,7 +34,7 @@ def test_no_kernel_is_less_accurate_than_stock(accuracy):
 
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_mixed_batches_and_cached_prefixes_stay_as_close_to_transformers_as_stocks(drafts):
-    from benchmarks.accuracy import measure_accuracy
+    from scripts.harness.accuracy import measure_accuracy
 
     result = measure_accuracy(is_fp8=True, drafts=drafts, mixed=True)
     print(result)

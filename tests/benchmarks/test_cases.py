@@ -13,8 +13,8 @@ def test_each_case_runs_our_kernel_beside_its_reference(decoder, bind):  # noqa:
     import torch
     from vllm.forward_context import set_forward_context
 
-    from benchmarks.cases import KINDS
-    from benchmarks.inputs import relative_error
+    from scripts.harness.cases import KINDS
+    from scripts.harness.inputs import relative_error
 
     modules = dict(bind().named_modules(prefix="layer"))
     with torch.inference_mode(), set_forward_context({}, decoder.config):

@@ -10,7 +10,7 @@ A_JOB_THAT_LOGS = """
 from benchmarks import __main__ as command
 
 def experts(options):
-    from benchmarks.standalone import engine_config
+    from scripts.harness.standalone import engine_config
 
     engine_config(options.json.parent, False, {})
     print("a table")

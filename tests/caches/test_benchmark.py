@@ -1,5 +1,6 @@
 """The first-start benchmark's log, from real Triton under the stand-in driver."""
 
+import os
 import sys
 
 import pytest
@@ -43,3 +44,31 @@ def test_the_phases_add_up_to_the_whole_start():
     logged = [{"event": name, "time": time} for name, time in ends]
     assert list(events.phases(logged, began=100, answered=122).values()) == [10, 5, 7]
     assert list(events.phases(logged, began=100, answered=None).values()) == [10, 5]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_a_warmed_server_compiles_and_tunes_nothing(tmp_path):
+    from benchmarks.start.__main__ import measure
+    from scripts.harness import geometry
+    from scripts.harness.tiny_model import byte_tokenizer
+
+    model = geometry.write_config(tmp_path / "model", True, layers=4)
+    byte_tokenizer(geometry.VOCABULARY).save_pretrained(model)
+    flags = ["--load-format=dummy", "--language-model-only", "--max-model-len=8200"]
+    flags += [
+        "--max-num-seqs=7",
+        "--gpu-memory-utilization=0.01",
+        f"--kv-cache-memory-bytes={2**31}",
+    ]
+    variables = {"GRAFT_CACHES": str(tmp_path / "caches"), "VLLM_GRAFT_KERNELS": "require"}
+    worker = "--worker-cls=scripts.harness.worker.RefillingWorker"
+    importable = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
+    warm = [sys.executable, "-m", "vllm_graft", "warm"]
+    result = run(*warm, model, "--", worker, *flags, PYTHONPATH=importable, **variables)
+    assert result.returncode == 0, result.stdout
+
+    start = measure(model, flags, variables, 600, tmp_path / "start")
+    assert start["seconds"], start["log"]
+    assert not any(start["work"].values())

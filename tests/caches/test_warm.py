@@ -104,33 +104,6 @@ def test_a_later_server_uses_what_it_warmed(tmp_path):
     assert not (tmp_path / "empty/modelinfos").exists(), "it inspected the model class again"
 
 
-@pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.vllm
-def test_a_warmed_server_compiles_and_tunes_nothing(tmp_path):
-    from benchmarks import geometry
-    from benchmarks.start.__main__ import measure
-    from scripts.harness.tiny_model import byte_tokenizer
-
-    model = geometry.write_config(tmp_path / "model", True, layers=4)
-    byte_tokenizer(geometry.VOCABULARY).save_pretrained(model)
-    flags = ["--load-format=dummy", "--language-model-only", "--max-model-len=8200"]
-    flags += [
-        "--max-num-seqs=7",
-        "--gpu-memory-utilization=0.01",
-        f"--kv-cache-memory-bytes={2**31}",
-    ]
-    variables = {"GRAFT_CACHES": str(tmp_path / "caches"), "VLLM_GRAFT_KERNELS": "require"}
-    worker = "--worker-cls=benchmarks.worker.RefillingWorker"
-    importable = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
-    result = warm(model, "--", worker, *flags, PYTHONPATH=importable, **variables)
-    assert result.returncode == 0, result.stdout
-
-    start = measure(model, flags, variables, 600, tmp_path / "start")
-    assert start["seconds"], start["log"]
-    assert not any(start["work"].values())
-
-
 @pytest.mark.slow
 @pytest.mark.vllm
 def test_a_failed_start_shows_vllms_complaint_and_leaves_no_cache(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.inputs import (
+from scripts.harness.inputs import (
     gated_delta_cache,
     gated_delta_inputs,
     gated_delta_weights,

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks.inputs import (
+from scripts.harness.inputs import (
     gated_delta_cache,
     gated_delta_inputs,
     gated_delta_sequences,

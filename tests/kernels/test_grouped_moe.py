@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.inputs import activations, moe_weights, relative_error
+from scripts.harness.inputs import activations, moe_weights, relative_error
 from tests.kernels.checks import assert_rows_close, captured
 from tests.kernels.test_moe import expert_parallel_shard
 from vllm_graft.kernels.grouped_moe import launcher

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.inputs import activations
+from scripts.harness.inputs import activations
 from tests.kernels.checks import assert_rows_close
 from vllm_graft.kernels.heads.launcher import HEAD, Heads, gate_heads, rotate_heads
 from vllm_graft.kernels.heads.reference import gate_reference, rotate_reference

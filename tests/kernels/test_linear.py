@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.inputs import activations, matrix
+from scripts.harness.inputs import activations, matrix
 from tests.kernels.checks import assert_rows_close
 from vllm_graft.kernels.library import Unsupported
 from vllm_graft.kernels.linear.launcher import linear

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.inputs import activations, matrix, moe_weights
+from scripts.harness.inputs import activations, matrix, moe_weights
 from tests.kernels.checks import assert_rows_close, captured
 from vllm_graft.kernels.library import Unsupported
 from vllm_graft.kernels.matrix import Matrix

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.inputs import activations
+from scripts.harness.inputs import activations
 from tests.kernels.checks import assert_rows_close
 from vllm_graft.kernels.norm.launcher import add_norm
 from vllm_graft.kernels.norm.reference import add_norm_reference

@@ -93,8 +93,8 @@ def test_a_server_that_is_not_there_is_named():
 @pytest.mark.slow
 @pytest.mark.vllm(">0.22.1")
 def test_vllm_takes_the_full_servers_arguments(tmp_path):
-    from benchmarks.geometry import write_config
     from benchmarks.load.servers import FULL_LOAD, full_arguments
+    from scripts.harness.geometry import write_config
 
     _, config = configure(write_config(tmp_path, is_fp8=True), *full_arguments())
     assert config.speculative_config.method == "mtp"

@@ -22,7 +22,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from benchmarks import geometry
+from scripts.harness import geometry
 
 BLOCK, UNIT = 1088, 64
 FINE = {"prefix_match_unit": UNIT, "enable_mamba_shared_prefix_checkpoint": True}

@@ -57,7 +57,7 @@ def test_groups_share_a_batch_and_keep_their_own_blocks(tmp_path, drafts):
 
     import torch
 
-    from benchmarks.standalone import engine_config
+    from scripts.harness.standalone import engine_config
 
     def tensors(batch):
         fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}

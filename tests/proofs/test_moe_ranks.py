@@ -66,7 +66,7 @@ def shard_of(whole, prefix: str):
 def test_the_ranks_reduce_once_and_add_up_to_the_whole(whole, expert_parallel, held):
     from vllm.forward_context import set_forward_context
 
-    from benchmarks.inputs import activations
+    from scripts.harness.inputs import activations
     from tests.kernels.checks import assert_rows_close
     from vllm_graft.adapters import moe
     from vllm_graft.kernels.moe.reference import moe_reference

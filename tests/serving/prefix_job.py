@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import geometry
-from benchmarks.engine import start_engine
+from scripts.harness import geometry
+from scripts.harness.engine import start_engine
 
 VOCABULARY, ANSWER = 512, 6
 # A CPU gets narrow layers, and with them blocks of a few hundred tokens.

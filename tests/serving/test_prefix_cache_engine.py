@@ -15,8 +15,8 @@ pytestmark = pytest.mark.vllm(">=0.36.0")
 )
 def test_cached_and_cold_prompts_agree(on_gpu, drafts):
     """A Hopper runs our kernels with no flags. A CPU runs stock's, and is given the flags."""
-    from benchmarks.engine import run_job
     from scripts.harness import host
+    from scripts.harness.engine import run_job
     from tests.serving.prefix_job import cached_and_cold
 
     if not on_gpu and host.device() != "cpu":

@@ -15,7 +15,7 @@ def built(tmp_path_factory):
     from vllm.model_executor.models import qwen3_5
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from benchmarks import geometry
+    from scripts.harness import geometry
     from tests.adapters.layers import building, named_back_ends
 
     with building(tmp_path_factory.mktemp("model"), True, qwen3_5) as config:

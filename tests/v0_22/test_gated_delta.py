@@ -24,8 +24,8 @@ def test_a_padded_batch_matches_the_references(built, bind, rows, drafts):
     from vllm.forward_context import set_forward_context
     from vllm.utils.torch_utils import _encode_layer_name
 
-    from benchmarks import inputs
-    from benchmarks.standalone import Row, gated_delta_batch
+    from scripts.harness import inputs
+    from scripts.harness.standalone import Row, gated_delta_batch
     from tests.kernels.test_gated_delta_prefill import assert_caches_close, assert_outputs_close
     from vllm_graft.adapters.gated_delta import weights_of
 

@@ -14,8 +14,8 @@ def test_an_fp8_decoder_layer_matches_the_references(built, bind):
     import torch
     from vllm.forward_context import set_forward_context
 
-    from benchmarks import inputs
-    from benchmarks.cases import decode_metadata
+    from scripts.harness import inputs
+    from scripts.harness.cases import decode_metadata
     from tests.adapters.test_layers import reference_layer
     from tests.kernels.checks import assert_rows_close
     from vllm_graft.adapters import gated_delta
@@ -37,7 +37,7 @@ def test_an_fp8_decoder_layer_matches_the_references(built, bind):
 def test_heads_turn_as_stocks_do_at_an_images_positions(built):
     import torch
 
-    from benchmarks.inputs import activations
+    from scripts.harness.inputs import activations
     from tests.kernels.checks import assert_rows_close
     from vllm_graft.adapters.v0_22.decoder import heads_of
     from vllm_graft.kernels.heads.launcher import rotate_heads
@@ -59,7 +59,7 @@ def test_a_large_batch_leaves_the_chain_and_reaches_our_moe_through_the_operator
     import torch
     from vllm.forward_context import set_forward_context
 
-    from benchmarks.inputs import activations, relative_error
+    from scripts.harness.inputs import activations, relative_error
     from vllm_graft.adapters.v0_22.moe import weights_of
     from vllm_graft.kernels.moe.reference import moe_reference
 

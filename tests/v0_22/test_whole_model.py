@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.vllm("0.22.1")]
     ids=["decode", "mixed", "mixed with drafts", "mixed in BF16"],
 )
 def test_log_probabilities_are_as_close_to_transformers_as_stocks(is_fp8, drafts, mixed):
-    from benchmarks.accuracy import measure_accuracy
+    from scripts.harness.accuracy import measure_accuracy
 
     result = measure_accuracy(is_fp8, drafts, mixed=mixed)
     print(result)

@@ -48,8 +48,8 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
     import torch
 
     import vllm_graft
-    from benchmarks.accuracy import write_checkpoint
-    from benchmarks.engine import is_default_release
+    from scripts.harness.accuracy import write_checkpoint
+    from scripts.harness.engine import is_default_release
 
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     package = shutil.copytree(Path(vllm_graft.__file__).parent, tmp_path / "vllm_graft")

@@ -24,4 +24,4 @@ def graph_microseconds(work: Callable[[], object], replays: int = 9) -> float:
         mark.record()
     torch.cuda.synchronize()
     spans = itertools.pairwise(marks[1:])
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in spans)
+    return 1000 * statistics.median(float(start.elapsed_time(end)) for start, end in spans)

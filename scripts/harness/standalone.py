@@ -11,7 +11,7 @@ from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 
-from benchmarks import geometry
+from scripts.harness import geometry
 
 
 def engine_config(folder: Path, is_fp8: bool, sizes: dict[str, int], **options: Any) -> Any:

@@ -19,7 +19,7 @@ BLOCK_BYTES, BLOCK_TOKENS = 26 * 10**6, 1024
 def side_environment(side: str, stock_site: Path | None) -> dict[str, str]:
     """The stock side imports vLLM from `stock_site`, if given."""
     site = stock_site if side == "stock" else None
-    paths = [site and site.resolve(), os.environ.get("PYTHONPATH"), Path(__file__).parents[1]]
+    paths = [site and site.resolve(), os.environ.get("PYTHONPATH"), Path(__file__).parents[2]]
     return os.environ | {
         "VLLM_GRAFT_KERNELS": "require" if side == "ours" else "0",
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
@@ -32,7 +32,7 @@ def run_job(job: Callable[..., Any], side: str, stock_site: Path | None, **argum
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
         call = [job.__module__, job.__name__, json.dumps(arguments), str(result)]
-        command = [sys.executable, "-m", "benchmarks.engine", *call]
+        command = [sys.executable, "-m", "scripts.harness.engine", *call]
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
         return json.loads(result.read_text())
 
@@ -90,7 +90,7 @@ def start_engine(
         options["kernel_config"] = {"enable_jit_warmup": False}  # Each job warms up what it times.
     return LLM(
         model,
-        worker_extension_cls="benchmarks.worker.Extension",
+        worker_extension_cls="scripts.harness.worker.Extension",
         compilation_config={"cudagraph_capture_sizes": [batch * (1 + drafts) for batch in batches]},
         **{"skip_tokenizer_init": True, "language_model_only": True} | options,
     )

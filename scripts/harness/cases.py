@@ -8,7 +8,7 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
-from benchmarks import inputs
+from scripts.harness import inputs
 from vllm_graft.adapters import gated_delta, linear, moe
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import HEAD, Cache, Requests

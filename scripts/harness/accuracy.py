@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import geometry
-from benchmarks.engine import has_comparable_layers, run_job, start_engine
+from scripts.harness import geometry
+from scripts.harness.engine import has_comparable_layers, run_job, start_engine
 from vllm_graft.kernels.matrix import Matrix
 
 _LAYERS, _VOCABULARY = 4, 1024
@@ -76,7 +76,7 @@ def decode(model: str, drafts: int, kernels: bool, mixed: bool = False) -> dict[
     else:
         prompts = [draw.sample(range(_VOCABULARY), _PROMPT_TOKENS) for _ in _LENGTHS]
         requests = _complete(engine, prompts)
-    compared = [[]]
+    compared: list[Any] = [[]]
     if kernels and has_comparable_layers():
         compared = engine.collective_rpc("compare_kernels", args=([1, 8, 32], False))
     return {"requests": requests, "kernels": compared[0]}
@@ -128,10 +128,11 @@ def write_checkpoint(folder: Path, is_fp8: bool) -> Any:
     geometry.refill(model)
 
     kept = {f"{module}.weight" for module in geometry.unquantized_modules(_LAYERS)}
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, weight in _checkpoint_views(model):
         if is_fp8 and weight.dim() == 2 and name not in kept:
             stored = Matrix.quantize(weight)
+            assert stored.scales is not None
             tensors |= {name: stored.values.cpu(), f"{name}_scale_inv": stored.scales.cpu()}
             weight.copy_(stored.dequantize(torch.float32))
         else:

@@ -1,6 +1,7 @@
-"""What the benchmarks do inside vLLM's worker."""
+"""What the tests and benchmarks do inside vLLM's worker."""
 
 import collections
+import functools
 import os
 import statistics
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from benchmarks import geometry
+from scripts.harness import geometry
 
 _MAX_STATES = 768  # Requests times gated-delta layers whose states are held at once.
 
@@ -46,7 +47,7 @@ class Extension:
             if process.pid == os.getpid() and process.usedGpuMemory:
                 return int(process.usedGpuMemory)
         free, total = torch.cuda.mem_get_info()
-        return total - free
+        return int(total - free)
 
     def memory_held(self) -> int:
         """The same, once torch has given back the freed blocks that it keeps for reuse."""
@@ -83,7 +84,7 @@ class Extension:
         from vllm.forward_context import set_forward_context
         from vllm.v1.worker.workspace import unlock_workspace
 
-        from benchmarks.cases import KINDS, linear_case
+        from scripts.harness.cases import KINDS, linear_case
         from vllm_graft.adapters import linear
 
         unlock_workspace()  # Stock's experts may never have asked for room.
@@ -101,19 +102,21 @@ class Extension:
         return rows
 
 
+def _call_all(calls: list[Any]) -> list[torch.Tensor]:
+    return [call() for call in calls]
+
+
 def _measure(cases: list[Any], timed: bool) -> dict[str, float]:
-    from benchmarks.inputs import relative_error
-    from benchmarks.timing import graph_microseconds
+    from scripts.harness.inputs import relative_error
+    from scripts.harness.timing import graph_microseconds
 
     reference, figures = torch.cat([case.reference() for case in cases[:3]]), {}
     for side in ("stock", "ours"):
         calls = [getattr(case, side) for case in cases]
         torch.cuda.synchronize()
-        figures[f"{side}_error"] = relative_error(
-            torch.cat([call() for call in calls[:3]]), reference
-        )
+        figures[f"{side}_error"] = relative_error(torch.cat(_call_all(calls[:3])), reference)
         if timed:
-            total = graph_microseconds(lambda calls=calls: [call() for call in calls])
+            total = graph_microseconds(functools.partial(_call_all, calls))
             figures[f"{side}_us"] = total / len(calls)
     figures["bytes"] = statistics.fmean(case.least_bytes for case in cases)
     return figures
