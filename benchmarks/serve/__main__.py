@@ -125,8 +125,8 @@ def _results(options: argparse.Namespace) -> Results:
 
 def _model(options: argparse.Namespace, scratch: Path) -> tuple[str, int]:
     """The model, and the size of its vocabulary."""
-    from benchmarks.serve.model import write_model
     from scripts.harness import geometry
+    from scripts.harness.whole_model import write_model
 
     if not options.model:
         folder = write_model(scratch / "model", options.weights == "fp8", options.layers)

@@ -13,7 +13,7 @@ FLAGS = [
 
 
 def write_small_model(folder):
-    from benchmarks.serve.model import write_model
+    from scripts.harness.whole_model import write_model
 
     return write_model(
         folder,

@@ -62,7 +62,7 @@ def _compare(engine):
         return draw.choices(range(VOCABULARY), k=length)
 
     def ask(prompt, **options):
-        return _ask(engine, next(names), prompt, **options)
+        return ask_engine(engine, next(names), prompt, **options)
 
     def compare(case, prompt, cold_prompt=None, **options):
         hit, cached = ask(prompt, **options)
@@ -87,7 +87,7 @@ def _compare(engine):
     return {"block": block, "cases": cases}
 
 
-def _ask(engine, name, prompt, salt="shared", preempt=False):
+def ask_engine(engine, name, prompt, salt="shared", preempt=False):
     """The answer is forced to zeros, so that both sides score the same tokens."""
     from vllm import SamplingParams
 

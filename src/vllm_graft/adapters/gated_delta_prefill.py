@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -179,6 +180,11 @@ def _mix(
 _mix_between_graphs = _BREAKS_GRAPH(_mix)
 
 
+def planned(plan: MixedBatch) -> object:
+    """Stands for vLLM's description of a batch, in a piecewise graph."""
+    return SimpleNamespace(graft_plan=plan)
+
+
 def _plan(batch: Any, sequences_of: Callable[[Any], Sequences]) -> MixedBatch:
     requests = gated_delta.decoding_requests(batch)
     if not batch.num_prefills:
@@ -197,12 +203,12 @@ def _drafts_lead(batch: Any) -> bool:
 
 
 def _sequences(batch: Any) -> Sequences:
-    def of_prompts(planned: Any) -> Checkpoints | None:
+    def of_prompts(stores: Any) -> Checkpoints | None:
         """The plan also has a row for each request that decodes."""
-        if planned is None:
+        if stores is None:
             return None
         first = batch.num_decodes
-        return Checkpoints(planned.checkpoint_offsets[first:], planned.state_indices[first:])
+        return Checkpoints(stores.checkpoint_offsets[first:], stores.state_indices[first:])
 
     return Sequences(
         batch.prefill_query_start_loc,

@@ -56,7 +56,7 @@ _READS = (
 )
 
 # A step is steady only if every field but these is empty, whether or not we know what it means.
-_STEP_FIELDS = frozenset(_STEP.uses.split() + _LATER_STEP.uses.split())
+STEP_FIELDS = frozenset(_STEP.uses.split() + _LATER_STEP.uses.split())
 _RUNNING_FIELDS = frozenset(_RUNNING.uses.split())
 _BACKENDS = {"FLASH_ATTN", "GDN_ATTN"}
 
@@ -99,8 +99,8 @@ def shape_of(step: Any) -> object | None:
     """All that a scheduler's output asks of the GPU, or None if no step can repeat this one."""
     if (
         not 0 < step.total_num_scheduled_tokens <= MAX_TOKENS
-        or _sets_other_fields(step, _STEP_FIELDS)
-        or _sets_other_fields(step.scheduled_cached_reqs, _RUNNING_FIELDS)
+        or sets_other_fields(step, STEP_FIELDS)
+        or sets_other_fields(step.scheduled_cached_reqs, _RUNNING_FIELDS)
         or any(step.scheduled_cached_reqs.new_block_ids)
     ):
         return None
@@ -115,7 +115,7 @@ def shape_of(step: Any) -> object | None:
     )
 
 
-def _sets_other_fields(record: Any, known: frozenset[str]) -> bool:
+def sets_other_fields(record: Any, known: frozenset[str]) -> bool:
     """The private ones are what vLLM has derived from the others."""
     return any(
         value for name, value in vars(record).items() if name not in known and name[0] != "_"

@@ -7,9 +7,9 @@ VARIABLE = "VLLM_GRAFT_TRIALS"
 TRIALS = (
     "dense-mlp",
     "draft-head",
+    "head-start",
     "routed-experts",
     "state-ring",
-    "whole-steps",
 )
 
 

@@ -11,3 +11,4 @@ from vllm._graft.kernels import attach
 run_stock(globals())
 attach("replay", globals())
 attach("sampling", globals())
+attach("head_start", globals())
