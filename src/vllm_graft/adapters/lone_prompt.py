@@ -148,7 +148,7 @@ class LonePrompt:
         buffers, state = runner.input_buffers, runner.model_state
         ids = numpy.array(chunk.request.prefill_token_ids[chunk.first : chunk.end], numpy.int32)
         uploaded = _UPLOAD(ids, out=buffers.input_ids[:tokens])
-        inputs = {"input_ids": buffers.input_ids[:rows], "inputs_embeds": None}
+        inputs: dict[str, Any] = {"input_ids": buffers.input_ids[:rows], "inputs_embeds": None}
         if runner.uses_inputs_embeds:
             inputs = {"input_ids": None, "inputs_embeds": state.dummy_inputs_embeds(rows, uploaded)}
         inputs |= {"positions": buffers.positions[:rows], "intermediate_tensors": None}
