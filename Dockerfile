@@ -1,4 +1,4 @@
-# The official vLLM image with the kit applied and our kernels compiled. See docs/image.md.
+# The official vLLM image with the kit applied and our kernels compiled. See docs/install.md.
 ARG VLLM_VERSION=0.36.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 

@@ -22,7 +22,7 @@ $(error GRAFT_ENVIRONMENT must be `cached` or `installed`)
 endif
 WITH_ARGS := scripts/with_args.sh
 
-.PHONY: help run serve test test-fast test-gpu test-all prove bench stage lint lint-build format image warm-image test-image images bake push
+.PHONY: help run serve test test-fast test-gpu test-all prove bench stage lint lint-build format docs image warm-image test-image images bake push
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -40,7 +40,7 @@ test: ## Run the tests against real, patched vLLM [VLLM= ARGS=]
 
 test-fast: ## Run the tool's quick tests, without vLLM [ARGS=]
 	@exec $(WITH_ARGS) scripts/with_pytest.sh python3 -m pytest tests/kit tests/cli tests/symbols \
-		tests/test_layering.py tests/install \
+		tests/test_layering.py tests/test_manual.py tests/install \
 		--ignore=tests/install/test_transaction.py --ignore=tests/install/test_against_git.py
 
 test-gpu: ## On a Hopper GPU, run the GPU's tests, then the sanitizers [VLLM= ARGS=]
@@ -78,6 +78,11 @@ lint-build: ## Check the Dockerfiles, the bake file and the GitHub workflows
 format: ## Format the Python sources and sort their imports
 	@scripts/with_linters.sh ruff check --select I --fix
 	@scripts/with_linters.sh ruff format
+
+docs: ## Write the generated parts of the manual: the changes, the hooks, the tables and the charts
+	@PYTHONPATH=src python3 -B -m vllm_graft.kit.catalogue >docs/changes.md
+	@PYTHONPATH=src python3 -B -m scripts.hook_table
+	@python3 -B -m benchmarks.serve.publish
 
 image: ## Build the image with docker or podman [KIT= TARGET= VLLM= BASE_IMAGE= IMAGE= ENGINE= ABSENT= ARGS=]
 	@$(WITH_ARGS) scripts/build_image.sh serve

@@ -1,4 +1,4 @@
-# DP4 x TP4 with expert parallelism, on two machines of eight GPUs. See docs/deployment.md.
+# DP4 x TP4 with expert parallelism, on two machines of eight GPUs. See docs/operate.md.
 #
 #   first:   HEAD_ADDRESS=10.0.0.1 OWN_ADDRESS=10.0.0.1 docker compose up head
 #   second:  HEAD_ADDRESS=10.0.0.1 OWN_ADDRESS=10.0.0.2 docker compose up worker

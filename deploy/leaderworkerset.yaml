@@ -1,4 +1,4 @@
-# DP4 x TP4 with expert parallelism, on two pods of eight GPUs. See docs/deployment.md.
+# DP4 x TP4 with expert parallelism, on two pods of eight GPUs. See docs/operate.md.
 # Set `image` to your registry's copy; the worker takes it from the leader.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet

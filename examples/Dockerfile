@@ -1,4 +1,4 @@
-# Adds graft to an image of your own. Put the wheel beside this file: see docs/package.md.
+# Adds graft to an image of your own. Put the wheel beside this file: see docs/install.md.
 ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${BASE_IMAGE}
 

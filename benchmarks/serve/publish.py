@@ -1,54 +1,111 @@
-"""Writes the manual's tables and the README's chart from docs/serve.json.
+"""Writes the manual's tables and charts from docs/serve.json and docs/figures.json.
 
-A table stands between the lines `<!-- serve: NAME -->` and `<!-- serve: end -->` of any page.
+A table stands between the lines `<!-- serve: NAME -->` and `<!-- serve: end -->` of any page, or
+between the same lines with `figure` for `serve`.
 """
 
 import argparse
 import re
+import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.chart import bar_chart
+from benchmarks.figures import Figure, decode_chart, read_figures
 from benchmarks.serve import tables
 from benchmarks.serve.results import Results
 from benchmarks.serve.sides import SIDES
 
 ROOT = Path(__file__).parents[2]
 RESULTS, CHART = "docs/serve.json", "docs/serve.svg"
-_BLOCK = re.compile(r"(<!-- serve: (?!end )([\w-]+) -->\n).*?(?=<!-- serve: end -->)", re.DOTALL)
+FIGURES, DECODE_CHART = "docs/figures.json", "docs/decode.svg"
+_BLOCK = re.compile(r"(<!-- (serve|figure): (?!end )([\w.-]+) -->\n).*?(?=<!-- \2: end -->)", re.S)
+
+
+def _speeds(results: Results) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each row's tokens a second by side, less those that are in doubt or from another card."""
+    for title, name, servers in tables.rows_of(results, first=False):
+        sound = {
+            side: servers[side]
+            for side in SIDES
+            if side in servers and not tables.doubt(servers[side], servers[side]["rows"][name])
+        }
+        if "ours" in sound:
+            alike = {side: s for side, s in sound.items() if s["card"] == sound["ours"]["card"]}
+            yield title, {side: s["rows"][name]["tokens_per_second"] for side, s in alike.items()}
+
+
+def _leads(results: Results) -> list[float]:
+    return [row["ours"] / row["best"] for _, row in _speeds(results) if "best" in row]
 
 
 def chart(results: Results) -> str:
-    groups = {}
-    for title, name, servers in tables.rows_of(results, first=False):
-        rows = {side: servers[side]["rows"][name] for side in SIDES if side in servers}
-        speeds = {side: row["tokens_per_second"] for side, row in rows.items()}
-        if speeds:
-            groups[title] = [
-                (side, speed / max(speeds.values()), f"{SIDES[side]} {speed:,.0f}")
-                for side, speed in speeds.items()
-            ]
+    """Once there is a comparison, it shows only the rows that have one."""
+    rows, is_compared = dict(_speeds(results)), bool(_leads(results))
+    rows = {title: row for title, row in rows.items() if "best" in row or not is_compared}
+    most = max((max(row.values()) for row in rows.values()), default=1)
+    groups = {
+        title: [
+            (
+                side,
+                speed / (max(row.values()) if is_compared else most),
+                f"{SIDES[side]} {speed:,.0f}"
+                + (f", {speed / row['best']:.2f}x" if side == "ours" and is_compared else ""),
+            )
+            for side, speed in row.items()
+        ]
+        for title, row in rows.items()
+    }
     cards = sorted({server["card"] for server in results.servers if server["rows"]})
-    return bar_chart(f"Output tokens a second over HTTP, on one {' or '.join(cards)}", groups, 190)
+    title = f"Output tokens a second over HTTP, on one {' or '.join(cards)}"
+    return bar_chart(title + ". Each row has its own scale." * is_compared, groups, 200)
+
+
+def headline(results: Results) -> str:
+    """The README's chart is always a comparison: over HTTP, as soon as one has been measured."""
+    if leads := _leads(results):
+        return (
+            f"![Output tokens a second, ours beside the best stock vLLM]({CHART})\n\n"
+            f"Over HTTP, the kit with no flags serves {min(leads):.2f}x to {max(leads):.2f}x the "
+            "tokens a second of stock vLLM\nwith the best flags that we know.\n"
+        )
+    return (
+        f"![The time of a decode step, ours beside stock vLLM's]({DECODE_CHART})\n\n"
+        "The chart shows greedy decode against stock vLLM's default kernels. Our speed over HTTP "
+        "has not yet\nbeen timed beside that of stock with tuned flags, so we claim no lead "
+        "there.\n"
+    )
+
+
+def setup(results: Results) -> str:
+    lines = [f"The model is {results.model}."]
+    if not _leads(results):
+        lines.append("**The best stock has not been timed beside ours, so no lead is shown.**")
+    for side, server in {s["side"]: s for s in results.servers if s["side"] not in SIDES}.items():
+        settings = [*map("=".join, server["variables"].items()), *server["flags"]]
+        lines.append(f"`{side}` is a variant that ran with `{shlex.join(settings)}`.")
+    return "\n".join(lines) + "\n\n" + tables.servers(results)
 
 
 def stale_files(root: Path) -> dict[Path, str]:
     """Each file that disagrees with the results, and what it should hold."""
-    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
-    texts = {page: page.read_text() for page in pages}
-    if not (root / RESULTS).exists() and not any(map(_BLOCK.search, texts.values())):
-        return {}
     results = Results.read(root / RESULTS)
+    figures: dict[str, Figure] = read_figures(root / FIGURES) if (root / FIGURES).exists() else {}
+    served = {name: make for name, (_, make) in tables.TABLES.items()}
+    served |= {"headline": headline, "setup": setup}
 
     def block(match: re.Match[str]) -> str:
-        if match[2] not in tables.TABLES:
-            raise ValueError(
-                f"there is no table {match[2]}: choose from {', '.join(tables.TABLES)}"
-            )
-        return match[1] + tables.TABLES[match[2]][1](results)
+        opening, kind, name = match.groups()
+        if name not in (known := served if kind == "serve" else figures):
+            raise ValueError(f"there is no table {name}: choose from {', '.join(known)}")
+        return opening + (served[name](results) if kind == "serve" else figures[name].markdown())
 
-    wanted = {page: _BLOCK.sub(block, text) for page, text in texts.items()}
+    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    wanted = {page: _BLOCK.sub(block, page.read_text()) for page in pages}
     wanted[root / CHART] = chart(results)
+    if "decode" in figures:
+        wanted[root / DECODE_CHART] = decode_chart(figures["decode"])
     return {path: t for path, t in wanted.items() if not path.exists() or path.read_text() != t}
 
 

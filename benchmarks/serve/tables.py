@@ -48,7 +48,7 @@ def _by_side(
     compared = [s for s in sides if s not in ("stock", "best") and speed and "best" in sides]
     for heading, name, servers in rows_of(results, first):
         rows = {side: server["rows"][name] for side, server in servers.items()}
-        cells = {side: cell(row) + _doubt(servers[side], row) for side, row in rows.items()}
+        cells = {side: cell(row) + doubt(servers[side], row) for side, row in rows.items()}
         ratios = {
             side: f"{speed(rows[side]) / speed(rows['best']):.2f}x"
             for side in compared
@@ -62,7 +62,7 @@ def _by_side(
     return table(header, lines) if lines else ""
 
 
-def _doubt(server: Record, row: dict[str, Any]) -> str:
+def doubt(server: Record, row: dict[str, Any]) -> str:
     return " (compiled)" * row["compiled"] + " (degenerate)" * ("probe" in server["failures"])
 
 

@@ -188,7 +188,7 @@ def test_a_second_kit_is_built_in_and_listed_by_the_server(tmp_path):
 
 def test_the_example_dockerfile(tmp_path):
     example = (ROOT / "examples/Dockerfile").read_text()
-    assert "\n".join(example.splitlines()[-3:]) in (ROOT / "docs/package.md").read_text()
+    assert "\n".join(example.splitlines()[-3:]) in (ROOT / "docs/install.md").read_text()
     build_wheel(ROOT, tmp_path)
     checks = f"RUN graft status && find /opt/python -name {library_name()} | grep .\n"
     write_files(tmp_path, {"Dockerfile": example + checks})
