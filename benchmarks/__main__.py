@@ -84,6 +84,14 @@ def prefill(options: argparse.Namespace) -> dict[str, Any]:
     return {"gated_delta": rows}
 
 
+def ring(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks import ring
+
+    rows = ring.measure_ring(options.batches, options.drafts, options.lengths, options.strands)
+    print(report.formatted_table(ring.COLUMNS, rows))
+    return {"gated_delta": rows}
+
+
 def sampling(options: argparse.Namespace) -> dict[str, Any]:
     from benchmarks import sampling
 
@@ -94,7 +102,19 @@ def sampling(options: argparse.Namespace) -> dict[str, Any]:
 
 _COMMANDS = {
     job.__name__: job
-    for job in (decode, sweep, serve, accuracy, monomoe, experts, prefill, sampling, tune, takeover)
+    for job in (
+        decode,
+        sweep,
+        serve,
+        accuracy,
+        monomoe,
+        experts,
+        prefill,
+        ring,
+        sampling,
+        tune,
+        takeover,
+    )
 }
 
 
@@ -111,6 +131,7 @@ def _parse() -> argparse.Namespace:
         "with --batches, `vllm bench serve`; "
         "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
         "experts: the MoE block at large batch; prefill: a gated-delta layer's prefill; "
+        "ring: its decode step, with and without a ring; "
         "sampling: from the logits to the tokens; "
         "tune: rewrite this card's launch settings; takeover: rewrite its table of the BF16 "
         "batches that we take from FlashInfer. `start`, given first, times the first start.",
@@ -121,6 +142,8 @@ def _parse() -> argparse.Namespace:
     add("--context", type=int, default=16, metavar="N", help="with decode: tokens in each prompt")
     add("--routing", choices=["uniform", "skewed"], default="uniform", help="with decode")
     add("--prefills", type=int, nargs="+", default=[], metavar="N", help="prompt lengths to time")
+    add("--lengths", type=int, nargs="+", default=[16], metavar="N", help="of the ring")
+    add("--strands", type=int, nargs="+", default=[], metavar="N", help="ring: blocks for a head")
     add("--traces", type=int, nargs="+", default=[], metavar="N", help="profile these batches")
     add("--chart", type=Path, metavar="FILE", help="also draw the steps, as SVG")
     add("--kernels", action="store_true", help="also time each kernel")
@@ -132,7 +155,10 @@ def _parse() -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     options = parser.parse_args()
-    if min(*options.batches, *options.prefills, options.context) < 1 or options.drafts < 0:
+    if (
+        min(*options.batches, *options.prefills, *options.lengths, options.context) < 1
+        or options.drafts < 0
+    ):
         parser.error("batches and lengths must be positive, and drafts must not be negative")
     if options.kernels and options.drafts:
         parser.error("--kernels takes no drafts")

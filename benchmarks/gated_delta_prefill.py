@@ -1,8 +1,6 @@
 """One gated-delta layer's prefill, from its projections to its normed output: stock and ours."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,26 +18,15 @@ _TOKENS_TIMED = 16384  # Short prompts take turns, so that L2 does not hold thei
 @torch.inference_mode()
 def measure_gated_delta_prefill(lengths: Sequence[int] = LENGTHS) -> list[dict[str, Any]]:
     """For one prompt of each length. Stock is FlashInfer where that is installed, else Triton."""
-    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
     from vllm.utils.flashinfer import has_flashinfer
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from scripts.harness.standalone import engine_config, one_rank
+    from scripts.harness.gated_delta_layer import gated_delta_layer
 
     backend = "flashinfer" if has_flashinfer() else "triton"
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as scratch:
-        config = engine_config(Path(scratch), False, {}, gdn_prefill_backend=backend)
-        with one_rank(config, Path(scratch)):
-            with set_default_torch_dtype(torch.bfloat16), torch.device("cuda"):
-                text = config.model_config.hf_text_config
-                layer = QwenGatedDeltaNetAttention(text, config, "layers.0.linear_attn")
-            weights = inputs.gated_delta_weights(layer.A_log.device)
-            layer.conv1d.weight.copy_(weights.conv[:, None])
-            layer.A_log.copy_(weights.a_log)
-            layer.dt_bias.copy_(weights.dt_bias)
-            layer.norm.weight.copy_(weights.norm)
-            return [{"stock": backend, **_measure(layer, config, length)} for length in lengths]
+    with gated_delta_layer(torch.device("cuda"), {}, gdn_prefill_backend=backend) as layer:
+        config = layer.vllm_config
+        return [{"stock": backend, **_measure(layer, config, length)} for length in lengths]
 
 
 def _measure(layer: Any, config: Any, length: int) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.forward_context import get_forward_context
@@ -74,10 +75,8 @@ def gated_delta_case(layer: Any, tokens: int) -> Case:
 
     def stock() -> torch.Tensor:
         get_forward_context().attn_metadata[layer.prefix] = decode_metadata(slots)
-        serving_cache, layer.kv_cache = layer.kv_cache, stock_cache
-        out = stock_gated_delta(layer, stock_qkvz, ba)
-        layer.kv_cache = serving_cache
-        return out
+        with mock.patch.dict(vars(layer), kv_cache=stock_cache, use_replayssm=False):
+            return stock_gated_delta(layer, stock_qkvz, ba)
 
     def reference() -> torch.Tensor:
         exact = Cache(cache.conv.clone(), cache.state.double())

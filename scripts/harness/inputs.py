@@ -5,7 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_graft.kernels.gated_delta.layer import HEAD, TAPS, Cache, GatedDeltaWeights, Sequences
+from vllm_graft.kernels.gated_delta.layer import (
+    HEAD,
+    TAPS,
+    Cache,
+    GatedDeltaWeights,
+    Ring,
+    Sequences,
+)
 from vllm_graft.kernels.matrix import BLOCK, Matrix
 from vllm_graft.kernels.moe.weights import MoeWeights
 
@@ -66,6 +73,22 @@ def gated_delta_cache(weights: GatedDeltaWeights, slots: int, drafts: int = 0) -
     conv = activations(device, slots, history + 1, weights.channels)
     state = 0.1 * torch.randn(slots, weights.value_heads + 1, HEAD, HEAD, device=device)
     return Cache(conv[:, :history], state[:, :-1])
+
+
+def gated_delta_ring_cache(
+    weights: GatedDeltaWeights, slots: int, drafts: int = 0, length: int = 16
+) -> Cache:
+    """With empty rings, whose rows hold NaN. `length` is vLLM's --replayssm-buffer-len."""
+    cache, rows = gated_delta_cache(weights, slots, drafts), length + bool(drafts) * (1 + drafts)
+    updates, keys = (
+        cache.state.new_full((slots, heads + 1, rows, HEAD), torch.nan)[:, :-1]
+        for heads in (weights.value_heads, weights.key_heads)
+    )
+    logs = updates[..., 0].clone(memory_format=torch.contiguous_format)
+    if not drafts:
+        logs[..., -1] = 0
+    cursors = logs.new_zeros((slots, 3), dtype=torch.int32)[:, :2] if drafts else None
+    return Cache(cache.conv, cache.state, Ring(updates, keys, logs, cursors))
 
 
 def gated_delta_inputs(

@@ -44,21 +44,26 @@ def verify(model, *arguments, **environment):
 @pytest.mark.gpu
 @pytest.mark.vllm
 @pytest.mark.parametrize("broken", [False, True])
-def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
+@pytest.mark.parametrize(
+    "trial", ["", pytest.param("state-ring", marks=pytest.mark.vllm(">=0.36.0"))]
+)
+def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, monkeypatch, broken, trial):
     import torch
 
     import vllm_graft
     from scripts.harness.accuracy import write_checkpoint
     from scripts.harness.engine import is_default_release
 
+    monkeypatch.setenv("VLLM_GRAFT_TRIALS", trial)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     package = shutil.copytree(Path(vllm_graft.__file__).parent, tmp_path / "vllm_graft")
     if broken:
         # The library is built from a spoilt copy, and stands under the name of the right sources.
         spoilt = shutil.copytree(package, tmp_path / "spoilt" / "vllm_graft")
-        source = spoilt / "kernels/gated_delta/decode.cu"
+        source = spoilt / "kernels/gated_delta" / ("ring.cuh" if trial else "decode.cu")
         text = source.read_text()
-        source.write_text(text.replace("s.decay[token], s.beta", "1.0f, s.beta"))
+        kept = text.replace("state.scale(expf(last));", "")
+        source.write_text(kept.replace("s.decay[token], s.beta", "1.0f, s.beta"))
         assert source.read_text() != text
         build = [sys.executable, "-m", "vllm_graft.kernels.build"]
         library = subprocess.check_output(build, cwd=spoilt.parent, text=True).strip()
@@ -76,6 +81,8 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken):
     flags = ["--skip-tokenizer-init", "--language-model-only", *small]
     status, report = verify(tmp_path / "model", "--batches=1,8,32", "--", *flags, PYTHONPATH=path)
     print(report)
+    running = [outcome["kernel"] for outcome in report["kernels"] if outcome["in_use"]]
+    assert ("the state ring" in running) == bool(trial)
     verdicts = [row["comparison"]["verdict"] for row in report["batches"]]
     assert (status, verdicts) == ((1, ["differs"] * 3) if broken else (0, ["agrees"] * 3))
 

@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import gated_delta, gated_delta_prefill, linear, moe, norm, stored_weights
+from vllm_graft.adapters import (
+    gated_delta,
+    gated_delta_prefill,
+    linear,
+    moe,
+    norm,
+    state_ring,
+    stored_weights,
+)
 from vllm_graft.adapters.graft import Gone, Symbol, report_ready, report_stock, require_declared
 from vllm_graft.adapters.protocol import Adapter
 from vllm_graft.kernels import library
@@ -30,7 +38,7 @@ _READS = (
     Symbol("vllm.config.parallel:ParallelConfig", uses="use_ubatching"),
 )
 
-_ADAPTERS: tuple[Adapter, ...] = (moe, gated_delta, gated_delta_prefill, linear, norm)
+_ADAPTERS: tuple[Adapter, ...] = (moe, state_ring, gated_delta, gated_delta_prefill, linear, norm)
 _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 
 # The kernels whose adapters have found a layer. A drafter, which loads later, need not have one.

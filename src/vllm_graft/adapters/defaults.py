@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_graft.adapters import binding, prefix_cache
+from vllm_graft.adapters import binding, prefix_cache, state_ring
 from vllm_graft.adapters.graft import Gone, Symbol, report_default
 from vllm_graft.kernels import build
 from vllm_graft.kernels.library import Unsupported, require
@@ -79,6 +79,12 @@ DEFAULTS = (
         "max_decode_cudagraph_capture_requests",
         _decode_graph_requests,
         "small decode steps get a graph of their own size",
+    ),
+    Default(
+        "cache_config",
+        "use_replayssm",
+        state_ring.by_default,
+        "few decode steps store a gated-delta state",
     ),
     Default(
         "cache_config",

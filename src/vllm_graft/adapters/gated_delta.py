@@ -16,12 +16,14 @@ from vllm_graft.kernels.gated_delta.layer import (
     Cache,
     GatedDeltaWeights,
     Requests,
+    Ring,
 )
 from vllm_graft.kernels.library import require
 from vllm_graft.kernels.linear.launcher import linear
 
 KERNEL = "the gated-delta kernel"
 BATCHES = "for batches that only decode"
+RING = "the state ring"
 
 GRAPH_MODE = Symbol("vllm.config.compilation:CUDAGraphMode", uses="FULL PIECEWISE")
 FORWARD_CONTEXT = Symbol("vllm.forward_context:get_forward_context")
@@ -72,12 +74,16 @@ def covers(name: str, layer: Any) -> bool:
 
 
 def bind(layer: Any, config: Any) -> None:
-    require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
-    require(not layer.use_replayssm, "ReplaySSM is on")
-    require(getattr(layer, "beta_scale", 1) == 1, "the gating is not Qwen3.5's")
-    check_layer(layer, config)
+    require(not layer.use_replayssm or has_ring(layer), "ReplaySSM is on")
+    check(layer, config)
     offer_calls(_LAYER, "forward_cuda")
     layer.graft_kernel = decode
+
+
+def check(layer: Any, config: Any) -> None:
+    require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
+    require(getattr(layer, "beta_scale", 1) == 1, "the gating is not Qwen3.5's")
+    check_layer(layer, config)
 
 
 def check_layer(layer: Any, config: Any) -> None:
@@ -97,7 +103,7 @@ def check_layer(layer: Any, config: Any) -> None:
         f"there are over {MAX_TOKENS_PER_REQUEST - 1} draft tokens",
     )
     require(
-        layer.get_state_dtype() == (torch.bfloat16, torch.float32),
+        layer.get_state_dtype()[:2] == (torch.bfloat16, torch.float32),
         "the cache is not BF16 conv state and FP32 recurrent state",
     )
     require(not _IS_CONV_BY_CHANNEL(), "the conv state is stored by channel")
@@ -115,6 +121,24 @@ def weights_of(layer: Any) -> GatedDeltaWeights:
     )
 
 
+def has_ring(layer: Any) -> bool:
+    """Whether `state_ring` has taken the layer's ring for our kernels."""
+    return bool(getattr(layer, "graft_ring", False))
+
+
+def cache_of(layer: Any) -> Cache:
+    conv, state, *ring = layer.kv_cache
+    if not ring:
+        return Cache(conv, state)
+    return Cache(conv, state, Ring(*ring[: 4 if layer.use_replayssm_trackers else 3]))
+
+
+def note_decode(layer: Any) -> None:
+    note_launch(KERNEL, layer)
+    if has_ring(layer):
+        note_launch(RING, layer)
+
+
 def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> torch.Tensor | None:
     """The whole layer on every release, or None unless the batch only decodes."""
     context = FORWARD_CONTEXT()
@@ -130,11 +154,11 @@ def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> t
         qkvz,
         ba,
         weights_of(layer),
-        Cache(*layer.kv_cache),
+        cache_of(layer),
         requests,
         read_state_early=context.cudagraph_runtime_mode == GRAPH_MODE.value.FULL,
     )
-    note_launch(KERNEL, layer)
+    note_decode(layer)
     return layer.out_proj(normed)[0]
 
 

@@ -11,7 +11,7 @@ import torch
 
 from vllm_graft.adapters import gated_delta
 from vllm_graft.adapters.graft import Symbol, note_launch
-from vllm_graft.kernels.gated_delta.layer import HEAD, Cache, Checkpoints, Sequences
+from vllm_graft.kernels.gated_delta.layer import HEAD, Checkpoints, Sequences
 from vllm_graft.kernels.gated_delta.mixed import MixedBatch, Mixer
 from vllm_graft.kernels.library import require
 
@@ -78,6 +78,7 @@ def is_back_end_chosen(config: Any) -> bool:
 def flashinfer_keeps_long_batches(layer: Any, config: Any) -> bool:
     return bool(
         layer.gdn_prefill_backend == "flashinfer"
+        and not gated_delta.has_ring(layer)
         and gated_delta.weights_of(layer).value_heads < ENOUGH_HEADS
         and config.scheduler_config.max_num_batched_tokens > _MAX_TOKENS_WITH_FEW_HEADS
         and has_flashinfer()
@@ -152,7 +153,7 @@ def mix_batch(
 def _mixer(layer: Any, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> Mixer | None:
     if gated_delta.batch_of(layer) is None:  # A profiling run, which has no cache either.
         return None
-    return Mixer(qkvz, ba, gated_delta.weights_of(layer), Cache(*layer.kv_cache), out)
+    return Mixer(qkvz, ba, gated_delta.weights_of(layer), gated_delta.cache_of(layer), out)
 
 
 def _mix(
@@ -174,7 +175,7 @@ def _mix(
     if plan.sequences:
         note_launch(KERNEL, layer)
     if plan.requests:
-        note_launch(gated_delta.KERNEL, layer)
+        gated_delta.note_decode(layer)
 
 
 _mix_between_graphs = _BREAKS_GRAPH(_mix)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm_graft.adapters import state_ring
 from vllm_graft.adapters.gated_delta_prefill import ENOUGH_HEADS, is_back_end_chosen
 from vllm_graft.adapters.graft import Symbol
 from vllm_graft.kernels.gated_delta.prefill import CHUNK
@@ -61,7 +62,7 @@ def _stores_two_checkpoints(config: Any) -> bool:
         heads // parallel.tensor_parallel_size >= ENOUGH_HEADS
         and parallel.decode_context_parallel_size == 1
         and cache.mamba_ssm_cache_dtype == "float32"
-        and not cache.use_replayssm
+        and (not cache.use_replayssm or state_ring.takes(config))
         and not is_back_end_chosen(config)
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import binding, steady, tape
+from vllm_graft.adapters import binding, state_ring, steady, tape
 from vllm_graft.adapters.graft import (
     Gone,
     Symbol,
@@ -89,6 +89,8 @@ def _bind(runner: Any) -> None:
         return
     recorder = Recorder(steady.MAX_TOKENS * runner.vocab_size * _BYTES_PER_LOGIT)
     runner.graft_replay = StepReplay(recorder)
+    if runner.vllm_config.cache_config.use_replayssm:
+        state_ring.allow_replayed_steps()
     if runner.speculator is not None:
         steady.SPECULATOR.wrap(propose=_after_execute)
         steady.SPECULATOR.value.graft_replay = None

@@ -6,6 +6,7 @@ sequence lengths moves. Under a full graph, the attention back ends named here d
 
 from typing import Any
 
+from vllm_graft.adapters import state_ring
 from vllm_graft.adapters.graft import Symbol
 from vllm_graft.adapters.sampler import has_stock_processors, takes
 from vllm_graft.kernels.library import require
@@ -80,7 +81,7 @@ def check_runner(runner: Any) -> None:
         not runner.is_pooling_model and not config.model_config.enable_prompt_embeds,
         "the model pools or takes prompt embeddings",
     )
-    require(not config.cache_config.use_replayssm, "ReplaySSM is on")
+    require(not config.cache_config.use_replayssm or state_ring.takes(config), "ReplaySSM is on")
     require(_HAS_UVA(), "the GPU cannot read host memory")
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
     require(backends <= _BACKENDS, f"attention runs on {', '.join(sorted(backends - _BACKENDS))}")

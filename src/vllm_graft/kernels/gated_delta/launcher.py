@@ -1,4 +1,4 @@
-"""Launches decode.cu."""
+"""Launches decode.cu, or ring_decode.cu if the cache has a ring."""
 
 import ctypes
 
@@ -11,7 +11,8 @@ from vllm_graft.kernels.gated_delta.layer import (
     Requests,
     output_for,
 )
-from vllm_graft.kernels.library import address, fields, launch
+from vllm_graft.kernels.gated_delta.ring import RingFields, ring_fields
+from vllm_graft.kernels.library import address, fields, launch, require
 from vllm_graft.kernels.settings import multiprocessors
 
 
@@ -24,6 +25,10 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_int, "max_tokens key_heads value_heads shares lookahead read_state_early"),
         *fields(ctypes.c_float, "epsilon"),
     )
+
+
+class _RingParams(ctypes.Structure):
+    _fields_ = (("step", _Params), ("ring", RingFields), ("strands", ctypes.c_int))
 
 
 def gated_delta_decode(
@@ -72,15 +77,23 @@ class Decode:
             value_heads=weights.value_heads,
             epsilon=weights.epsilon,
         )
+        self._ring = ring_fields(cache)
+        self.strands = _strands(weights.value_heads, multiprocessors(qkvz.device))
 
     def launch(self, requests: Requests, tokens: int, read_state_early: bool = False) -> None:
         """On the first `tokens` rows."""
         requests.check(tokens)
         p, slots = self._params, requests.slots
         p.requests, p.max_tokens = slots.shape
+        if self._ring:
+            p.max_tokens = 1 if requests.starts is None else self._cache.step_tokens
         self._cache.check_history(p.max_tokens)
         p.slots, p.starts, p.accepted = map(address, (slots, requests.starts, requests.accepted))
         p.slots_stride, p.tokens, p.read_state_early = slots.stride(0), tokens, read_state_early
+        if self._ring:
+            require(self._ring.cursors or requests.starts is None, "drafts need the ring's cursors")
+            launch("gated_delta_ring", _RingParams(p, self._ring, self.strands), self._device)
+            return
         count = multiprocessors(self._device)
         p.shares, p.lookahead = _shares(p, count), _lookahead(p, count)
         launch("gated_delta", p, self._device)
@@ -96,3 +109,8 @@ def _shares(p: _Params, multiprocessors: int) -> int:
 def _lookahead(p: _Params, multiprocessors: int) -> int:
     """Two blocks fit on an SM. Where more follow, those two alone do not keep memory busy."""
     return multiprocessors if p.value_heads * p.requests > 2 * multiprocessors else 0
+
+
+def _strands(value_heads: int, multiprocessors: int) -> int:
+    """With a ring, the blocks among which a head's requests are dealt. Two fit on an SM."""
+    return max(1, 2 * multiprocessors // value_heads)

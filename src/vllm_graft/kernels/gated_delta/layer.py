@@ -10,6 +10,7 @@ HEAD = 128
 TAPS = 4
 MAX_TOKENS_PER_REQUEST = 8
 MAX_CLUSTER = 8
+MAX_WINDOW = 32
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,59 @@ class GatedDeltaWeights:
 
 
 @dataclass(frozen=True)
+class Ring:
+    """The tokens since each slot's state was stored. ring.cuh says what the rows mean.
+
+    With drafts, the caller moves a slot's cursor past the accepted tokens after each step. If the
+    step's tokens and the live rows were more than the window, it first drops those rows.
+    """
+
+    updates: torch.Tensor  # [slots, value heads, rows, V]
+    keys: torch.Tensor  # [slots, key heads, rows, K]
+    logs: torch.Tensor  # [slots, value heads, rows]
+    cursors: torch.Tensor | None = None  # [slots, 2]: the first live row, and their count.
+
+    def check(self, weights: GatedDeltaWeights, cache: "Cache") -> None:
+        rows, heads = self.logs.shape[-1], weights.value_heads
+        require(
+            is_dense(self.updates[0], torch.float32, heads, rows, HEAD)
+            and is_dense(self.keys[0], torch.float32, weights.key_heads, rows, HEAD)
+            and is_dense(self.logs[0], torch.float32, heads, rows),
+            "the ring is not FP32 rows of updates, keys and decays for each head",
+        )
+        require(is_aligned(self.updates) and is_aligned(self.keys), "the ring is misaligned")
+        require(
+            self.cursors is None or is_dense(self.cursors[0], torch.int32, 2),
+            "the ring's cursors are not int32 pairs",
+        )
+        require(
+            all(part is None or len(part) >= len(cache.state) for part in vars(self).values()),
+            "the ring has fewer slots than the state",
+        )
+        require(
+            cache.step_tokens <= cache.window <= MAX_WINDOW,
+            f"the ring's window is not {cache.step_tokens} to {MAX_WINDOW} tokens",
+        )
+
+
+@dataclass(frozen=True)
 class Cache:
     """Pools with one slot per stored state. Slot 0 is the null slot: it is never touched."""
 
     conv: torch.Tensor  # [slots, 3 + drafts, channels]
     state: torch.Tensor  # [slots, value heads, V, K]
+    ring: Ring | None = None  # With one, the state is a checkpoint, and a request has one slot.
+
+    @property
+    def step_tokens(self) -> int:
+        """The most that a request adds to a ring in one step."""
+        has_drafts = self.ring is not None and self.ring.cursors is not None
+        return int(self.conv.shape[1]) - TAPS + 2 if has_drafts else 1
+
+    @property
+    def window(self) -> int:
+        """The most rows of a ring that are live at once."""
+        return int(self.ring.logs.shape[-1]) - self.step_tokens if self.ring else 0
 
     def check(self, weights: GatedDeltaWeights, tokens_per_request: int) -> None:
         self.check_history(tokens_per_request)
@@ -69,6 +118,8 @@ class Cache:
             f"the recurrent state is not FP32 [slots, value heads, {HEAD}, {HEAD}]",
         )
         require(is_aligned(self.conv) and is_aligned(self.state), "the state slots are misaligned")
+        if self.ring:
+            self.ring.check(weights, self)
 
     def check_history(self, tokens_per_request: int) -> None:
         require(
@@ -82,7 +133,7 @@ class Requests:
     """Which rows and slots each request has. One with a slot id of 0 or less is padding.
 
     With drafts, a request resumes from slots[accepted - 1] and stores its state after token t in
-    slots[t]. Its conv state is always in slots[0].
+    slots[t]. Its conv state is always in slots[0], and so is all else if the cache has a ring.
     """
 
     slots: torch.Tensor  # [requests, 1 + drafts]

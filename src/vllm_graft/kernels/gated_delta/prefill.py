@@ -11,6 +11,7 @@ from vllm_graft.kernels.gated_delta.layer import (
     Sequences,
     output_for,
 )
+from vllm_graft.kernels.gated_delta.ring import Settle
 from vllm_graft.kernels.library import address, fields, launch
 from vllm_graft.kernels.settings import multiprocessors
 
@@ -62,6 +63,7 @@ class Prefill:
     ) -> None:
         output_for(qkvz, ba, weights, out)
         cache.check(weights, 1)
+        self._settle = cache.ring and Settle(weights, cache)
         self._like_rows = qkvz.new_empty(0)
         self._rows = [(x.data_ptr(), x.stride(0) * x.element_size()) for x in (qkvz, ba, out)]
         self._params = _Params(
@@ -82,6 +84,8 @@ class Prefill:
 
     def launch(self, sequences: Sequences, first: int, end: int) -> None:
         """On the rows from `first` up to `end`. The caller has checked the sequences."""
+        if self._settle:
+            self._settle.launch(sequences)
         p, checkpoints, earlier = self._params, sequences.checkpoints, sequences.earlier
         p.qkvz, p.ba, p.out = (start + first * step for start, step in self._rows)
         p.starts, p.slots = address(sequences.starts), address(sequences.slots)

@@ -45,6 +45,29 @@ def gated_delta_reference(
     return _gated_norm(out, gates, weights)
 
 
+def current_state(cache: Cache, slot: int) -> torch.Tensor:
+    """What a slot's checkpoint and the live rows of its ring stand for, as [value heads, V, K].
+
+    A step over a ring computes what `gated_delta_reference` does from this state.
+    """
+    state, ring = cache.state[slot].double(), cache.ring
+    if ring is None:
+        return state
+    if ring.cursors is None:
+        start, count = 0, int(ring.logs[slot, 0, -1])
+    else:
+        start, count = ring.cursors[slot].tolist()
+    keys = ring.keys[slot].repeat_interleave(len(state) // ring.keys.shape[1], 0)
+    before = torch.zeros_like(state[:, 0, 0])
+    for row in ((start + index) % ring.logs.shape[-1] for index in range(count)):
+        log, update, key = (
+            part[:, row].double() for part in (ring.logs[slot], ring.updates[slot], keys)
+        )
+        state = state * (log - before).exp()[:, None, None] + update[..., None] * key[:, None]
+        before = log
+    return state
+
+
 def gated_delta_prefill_reference(
     qkvz: torch.Tensor,
     ba: torch.Tensor,
