@@ -129,7 +129,7 @@ def write_checkpoint(folder: Path, is_fp8: bool) -> Any:
 
     kept = {f"{module}.weight" for module in geometry.unquantized_modules(_LAYERS)}
     tensors: dict[str, torch.Tensor] = {}
-    for name, weight in _checkpoint_views(model):
+    for name, weight in checkpoint_views(model):
         if is_fp8 and weight.dim() == 2 and name not in kept:
             stored = Matrix.quantize(weight)
             assert stored.scales is not None
@@ -158,7 +158,7 @@ def _draft_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return head | {"mtp.fc.weight": torch.eye(len(gain), dtype=gain.dtype).repeat(1, 2)}
 
 
-def _checkpoint_views(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def checkpoint_views(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """The language model's weights, with each expert's apart, as FP8 checkpoints store them."""
     for name, weight in model.named_parameters():
         experts, _, projection = name.rpartition(".")

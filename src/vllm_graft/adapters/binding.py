@@ -11,11 +11,13 @@ import torch
 from vllm_graft.adapters import (
     gated_delta,
     gated_delta_prefill,
+    left_to_stock,
     linear,
     moe,
     norm,
     state_ring,
     stored_weights,
+    trials,
 )
 from vllm_graft.adapters.graft import Gone, Symbol, report_ready, report_stock, require_declared
 from vllm_graft.adapters.protocol import Adapter
@@ -47,7 +49,7 @@ _matched: set[str] = set()
 
 def extend(stock: dict[str, Any]) -> None:
     after_loading(stock, bind_model)
-    before_loading(check_config)
+    before_loading(check_for_layers)
 
 
 def before_loading(check: Callable[[Any], None]) -> None:
@@ -87,11 +89,14 @@ def _process_weights(
 def bind_model(model: torch.nn.Module, config: Any) -> None:
     try:
         check_machine()
-        check_config(config)
+        check_for_layers(config)
     except (Unsupported, Gone) as reason:
         report_stock("all kernels", str(reason))
         return
     bind_layers(model, config, _ADAPTERS)
+    left_to_stock.say_layers(model)
+    if (model_type := config.model_config.hf_text_config.model_type) not in _MODEL_TYPES:
+        left_to_stock.say("sampling and the launch of each step", f"the model is {model_type}")
 
 
 def bind_layers(model: torch.nn.Module, config: Any, adapters: Iterable[Adapter]) -> None:
@@ -124,7 +129,7 @@ def require_earlier_match(adapter: Adapter, model: torch.nn.Module, config: Any)
 
 
 def has_kernels(config: Any) -> bool:
-    """Whether this worker runs any of ours. If not, loading the weights has logged why."""
+    """Whether this worker runs ours around the layers too. If not, loading has logged why."""
     try:
         check_machine()
         check_config(config)
@@ -141,17 +146,31 @@ def check_machine() -> None:
     library.load()
 
 
-def check_config(config: Any) -> None:
-    check_model(config)
+def check_for_layers(config: Any) -> None:
+    """An adapter judges each layer by itself, so any model with gated-delta layers may try."""
+    check_config(config, any_hybrid=trials.is_on("model-family"))
+
+
+def check_config(config: Any, any_hybrid: bool = False) -> None:
+    check_model(config, any_hybrid)
     require(config.compilation_config.mode == COMPILATION_MODE.value.NONE, "torch.compile is on")
 
 
-def check_model(config: Any) -> None:
+def check_model(config: Any, any_hybrid: bool = False) -> None:
     """What holds on every release."""
     require_declared(sys.modules[__name__])
     require(config is not None, "the model was loaded outside a vLLM worker")
-    model_type = config.model_config.hf_text_config.model_type
-    require(model_type in _MODEL_TYPES, f"they are for Qwen3.5 and Qwen3.6, not {model_type}")
+    text = config.model_config.hf_text_config
+    if any_hybrid:
+        require(
+            hasattr(text, "linear_num_value_heads") and hasattr(text, "layer_types"),
+            f"{text.model_type} has no gated-delta layers",
+        )
+    else:
+        require(
+            text.model_type in _MODEL_TYPES,
+            f"they are for Qwen3.5 and Qwen3.6, not {text.model_type}",
+        )
     require(config.model_config.dtype == torch.bfloat16, "the activations are not BF16")
     require(config.lora_config is None, "LoRA is on")
     require(not _ENVS.value.VLLM_BATCH_INVARIANT, "batch-invariant mode is on")

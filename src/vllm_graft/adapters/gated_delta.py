@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vllm_graft.adapters import linear as linear_adapter
+from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
@@ -43,7 +44,7 @@ _READS = (
     ),
     Symbol(
         "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
-        uses="beta_scale",
+        uses="beta_scale split_ba tp_size",
         since="0.35.0",
     ),
     Symbol("vllm.model_executor.layers.layernorm:RMSNormGated", uses="activation eps weight"),
@@ -83,18 +84,18 @@ def bind(layer: Any, config: Any) -> None:
 def check(layer: Any, config: Any) -> None:
     require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
     require(getattr(layer, "beta_scale", 1) == 1, "the gating is not Qwen3.5's")
-    check_layer(layer, config)
+    check_layer(layer, config, any_ba=trials.is_on("model-family"))
 
 
-def check_layer(layer: Any, config: Any) -> None:
-    """What holds on every release."""
+def check_layer(layer: Any, config: Any, any_ba: bool = False) -> None:
+    """What holds on every release. With `any_ba`, stock code may project b and a."""
     require(
         config.compilation_config.cudagraph_mode != GRAPH_MODE.value.PIECEWISE,
         "decode runs in piecewise CUDA graphs",
     )
     require(layer.head_k_dim == layer.head_v_dim == HEAD, f"the heads are not {HEAD} wide")
     require(
-        not layer.gqa_interleaved_layout and not layer.disable_tp_for_ba_proj,
+        not layer.gqa_interleaved_layout and (any_ba or not layer.disable_tp_for_ba_proj),
         "the projections are interleaved or replicated",
     )
     require(layer.activation == layer.norm.activation == "silu", "the gating is not Qwen3.5's")
@@ -107,7 +108,8 @@ def check_layer(layer: Any, config: Any) -> None:
         "the cache is not BF16 conv state and FP32 recurrent state",
     )
     require(not _IS_CONV_BY_CHANNEL(), "the conv state is stored by channel")
-    require(not linear_adapter.matrix_of(layer.in_proj_ba).is_fp8, "b and a are quantised")
+    if not any_ba or _reads_ba(layer):
+        require(not linear_adapter.matrix_of(layer.in_proj_ba).is_fp8, "b and a are quantised")
     weights_of(layer)
 
 
@@ -164,12 +166,32 @@ def decode(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any = None) -> t
 
 def project(layer: Any, hidden_states: torch.Tensor, qkvz_input: Any) -> Sequence[torch.Tensor]:
     """qkvz and ba, for a small batch."""
+    if not _reads_ba(layer):
+        return project_by_stock(layer, hidden_states, qkvz_input)
     ba_weights = linear_adapter.matrix_of(layer.in_proj_ba)
     if linear_adapter.takes(layer.in_proj_qkvz, hidden_states):
         return linear_adapter.multiply(layer.in_proj_qkvz, hidden_states, ba_weights)
     qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
     (ba,) = linear(hidden_states, ba_weights)  # Last, so that the states load meanwhile.
     return qkvz, ba
+
+
+def project_by_stock(
+    layer: Any, hidden_states: torch.Tensor, qkvz_input: Any
+) -> Sequence[torch.Tensor]:
+    """qkvz and this rank's ba, from weights of any format."""
+    qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
+    ba, _ = layer.in_proj_ba(hidden_states)
+    return qkvz, torch.cat(layer.split_ba(ba), -1) if _has_all_heads(layer) else ba.contiguous()
+
+
+def _reads_ba(layer: Any) -> bool:
+    return linear_adapter.is_unquantized(layer.in_proj_ba) and not _has_all_heads(layer)
+
+
+def _has_all_heads(layer: Any) -> bool:
+    """Under GPTQ and AWQ, each rank projects b and a for the other ranks' heads too."""
+    return bool(layer.disable_tp_for_ba_proj and layer.tp_size > 1)
 
 
 def batch_of(layer: Any) -> Any:

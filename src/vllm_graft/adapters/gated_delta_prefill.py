@@ -123,8 +123,7 @@ def _forward(
     if tokens <= _SMALL_BATCH:
         qkvz, ba = gated_delta.project(layer, hidden_states, qkvz_input)
     else:
-        qkvz, _ = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)
-        ba, _ = layer.in_proj_ba(hidden_states)
+        qkvz, ba = gated_delta.project_by_stock(layer, hidden_states, qkvz_input)
     normed = qkvz.new_empty((tokens, ba.shape[1] // 2 * HEAD))
     mix(layer, qkvz, ba, normed)
     return layer.out_proj(normed)[0]

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
-from vllm_graft.kernels.library import is_token_rows, require
+from vllm_graft.kernels.library import Unsupported, is_token_rows, require
 from vllm_graft.kernels.linear.launcher import linear
 from vllm_graft.kernels.matrix import Matrix
 
@@ -35,6 +36,18 @@ _FP8 = Symbol(
     wraps="apply",
     uses="block_quant fp8_linear process_weights_after_loading",
 )
+_COMPRESSED = Symbol(
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors:"
+    "CompressedTensorsLinearMethod",
+    wraps="apply",
+    since="0.36.0",
+)
+_COMPRESSED_FP8 = Symbol(
+    "vllm.model_executor.layers.quantization.compressed_tensors.schemes."
+    "compressed_tensors_w8a8_fp8:CompressedTensorsW8A8Fp8",
+    uses="create_weights fp8_linear process_weights_after_loading weight_block_size",
+    since="0.36.0",
+)
 # The stock back ends that leave block-FP8 weights as the checkpoint has them.
 _PLAIN_LAYOUTS = (
     Symbol("vllm.model_executor.kernels.linear:CutlassFp8BlockLinearKernel"),
@@ -57,7 +70,7 @@ def is_meant_for(config: Any) -> bool:
 
 def covers(name: str, layer: Any) -> bool:
     if _HEAD.is_type_of(layer):
-        return _is_unquantized(layer)
+        return is_unquantized(layer)
     return name.endswith(_PROJECTIONS)
 
 
@@ -76,7 +89,8 @@ def bind(layer: Any, config: Any) -> str | None:
 def offer_product(layer: Any) -> None:
     matrix_of(layer)
     # The quantisation method does the product; the layer keeps the tensor-parallel reduction.
-    (method,) = (kind for kind in (*_UNQUANTIZED, _FP8) if kind.is_type_of(layer.quant_method))
+    methods = (*_UNQUANTIZED, _FP8, _COMPRESSED)
+    method = next(kind for kind in methods if kind.is_type_of(layer.quant_method))
     offer_calls(method, "apply")
     layer.quant_method.graft_kernel = _apply
 
@@ -94,18 +108,35 @@ def takes(layer: Any, x: Any) -> bool:
 def matrix_of(layer: Any) -> Matrix:
     """A linear layer's weights, looked up at each use because vLLM may reload them."""
     require(layer.bias is None, "a projection has a bias")
-    if _is_unquantized(layer):
+    if is_unquantized(layer):
         return Matrix(layer.weight)
+    backend, scales = _block_fp8(layer)
+    require(
+        any(plain.is_type_of(backend) for plain in _PLAIN_LAYOUTS),
+        f"{type(backend).__name__} may have repacked the weights",
+    )
+    return Matrix(layer.weight, scales)
+
+
+def _block_fp8(layer: Any) -> tuple[Any, torch.Tensor]:
+    """The stock back end, and the scales, which each format names in its own way."""
     method = layer.quant_method
+    if _FP8.is_type_of(method) and method.block_quant:
+        return method.fp8_linear, layer.weight_scale_inv
+    scheme: Any = layer.scheme if _COMPRESSED.is_type_of(method) else None
+    if _COMPRESSED_FP8.is_type_of(scheme) and scheme.weight_block_size:
+        require_compressed_tensors()
+        return scheme.fp8_linear, layer.weight_scale
+    if isinstance(method, tuple(kind.value for kind in _UNQUANTIZED)):
+        raise Unsupported(f"the model has its own product, {type(method).__name__}")
+    raise Unsupported("the weights are neither BF16 nor block FP8")
+
+
+def require_compressed_tensors() -> None:
     require(
-        _FP8.is_type_of(method) and method.block_quant,
-        "the weights are neither BF16 nor block FP8",
+        trials.is_on("model-family"),
+        f"compressed-tensors weights need {trials.VARIABLE}=model-family",
     )
-    require(
-        any(backend.is_type_of(method.fp8_linear) for backend in _PLAIN_LAYOUTS),
-        f"{type(method.fp8_linear).__name__} may have repacked the weights",
-    )
-    return Matrix(layer.weight, layer.weight_scale_inv)
 
 
 def multiply(layer: Any, x: torch.Tensor, *others: Matrix) -> Sequence[torch.Tensor]:
@@ -115,7 +146,7 @@ def multiply(layer: Any, x: torch.Tensor, *others: Matrix) -> Sequence[torch.Ten
     return products
 
 
-def _is_unquantized(layer: Any) -> bool:
+def is_unquantized(layer: Any) -> bool:
     return any(method.is_type_of(layer.quant_method) for method in _UNQUANTIZED)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
-from vllm_graft.adapters.linear import matrix_of
+from vllm_graft.adapters.linear import matrix_of, require_compressed_tensors
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.matrix import Matrix
@@ -47,6 +47,12 @@ _UNQUANTIZED = Symbol(
 _FP8 = Symbol(
     "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod",
     uses="block_quant create_weights fp8_backend",
+)
+_COMPRESSED_FP8 = Symbol(
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
+    "compressed_tensors_moe_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod",
+    uses="block_quant create_weights fp8_backend",
+    since="0.36.0",
 )
 _PADDING_MASK = Symbol(
     "vllm.model_executor.layers.fused_moe.router.base_router:get_moe_padding_mask", since="0.23"
@@ -162,28 +168,41 @@ def weights_of(runner: Any) -> MoeWeights:
 
 def block_weights(runner: Any, experts: Any) -> MoeWeights:
     """The block's weights, looked up at each use because vLLM may reload them."""
-    method, shared = experts.quant_method, runner.shared_experts._layer
-    if _UNQUANTIZED.is_type_of(method):
-        backend, scales = method.unquantized_backend.name, (None, None)
-    else:
-        require(
-            _FP8.is_type_of(method) and method.block_quant,
-            "the weights are neither BF16 nor block FP8",
-        )
-        backend = method.fp8_backend.name
-        scales = (experts.w13_weight_scale_inv, experts.w2_weight_scale_inv)
-    require(backend in _LAYOUTS, f"the {backend} back end has repacked the weights")
+    routed, shared = routed_fields(experts), runner.shared_experts._layer
     return MoeWeights(
         router=matrix_of(runner.gate),
-        up=Matrix(experts.w13_weight, scales[0]),
-        down=Matrix(experts.w2_weight, scales[1]),
         shared_gate=matrix_of(shared.expert_gate),
         shared_up=matrix_of(shared.gate_up_proj),
         shared_down=matrix_of(shared.down_proj),
         top_k=runner.moe_config.experts_per_token,
-        expert_map=experts.expert_map,
-        **_LAYOUTS[backend],
+        **routed,
     )
+
+
+def routed_fields(experts: Any) -> dict[str, Any]:
+    """The routed experts' matrices, and how they lie."""
+    backend, up_scales, down_scales = backend_and_scales(experts)
+    require(backend in _LAYOUTS, f"the {backend} back end has repacked the weights")
+    return {
+        "up": Matrix(experts.w13_weight, up_scales),
+        "down": Matrix(experts.w2_weight, down_scales),
+        "expert_map": experts.expert_map,
+        **_LAYOUTS[backend],
+    }
+
+
+def backend_and_scales(experts: Any) -> tuple[str, torch.Tensor | None, torch.Tensor | None]:
+    method = experts.quant_method
+    if _UNQUANTIZED.is_type_of(method):
+        return method.unquantized_backend.name, None, None
+    require(
+        (_FP8.is_type_of(method) or _COMPRESSED_FP8.is_type_of(method)) and method.block_quant,
+        "the weights are neither BF16 nor block FP8",
+    )
+    if _FP8.is_type_of(method):
+        return method.fp8_backend.name, experts.w13_weight_scale_inv, experts.w2_weight_scale_inv
+    require_compressed_tensors()
+    return method.fp8_backend.name, experts.w13_weight_scale, experts.w2_weight_scale
 
 
 def forward(

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.norm.launcher import add_norm, check_norm
@@ -18,18 +19,31 @@ _NORM = Symbol(
     uses="forward_fused variance_epsilon weight",
     since="0.23",
 )
+_GEMMA_NORM = Symbol(
+    "vllm.model_executor.layers.layernorm:GemmaRMSNorm",
+    wraps="forward",
+    uses="forward_native variance_epsilon weight",
+    since="0.36.0",
+)
 
 
 def is_meant_for(config: Any) -> bool:
-    return True
+    """Hyper-connections take the place of the residual and its norms."""
+    return not hasattr(config.model_config.hf_text_config, "hc_count")
 
 
 def covers(name: str, layer: Any) -> bool:
-    return _NORM.is_type_of(layer) and name.endswith("_layernorm")
+    return name.endswith("_layernorm") and (
+        _NORM.is_type_of(layer) or (_GEMMA_NORM.is_type_of(layer) and trials.is_on("model-family"))
+    )
 
 
 def bind(layer: Any, config: Any) -> None:
-    offer_norm(_NORM, layer)
+    if _NORM.is_type_of(layer):
+        offer_norm(_NORM, layer)
+    else:
+        offer_norm(_GEMMA_NORM, layer)
+        layer.graft_kernel = _forward_keeping_residual
 
 
 def offer_norm(stock_class: Symbol, layer: Any) -> None:
@@ -48,3 +62,10 @@ def _forward(
     normed = add_norm(x, residual, layer.weight, layer.variance_epsilon)
     note_launch(KERNEL, layer)
     return normed, residual
+
+
+def _forward_keeping_residual(
+    layer: Any, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """This class's callers may still hold the old residual, so the sum overwrites x."""
+    return None if residual is None else _forward(layer, residual, x)

@@ -8,6 +8,7 @@ TRIALS = (
     "dense-mlp",
     "draft-head",
     "head-start",
+    "model-family",
     "routed-experts",
     "state-ring",
 )
