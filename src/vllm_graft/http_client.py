@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import http.client
 import ipaddress
+import socket
 import ssl
 import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
+from typing import Any
 from urllib.parse import urlsplit
 
 Progress = Callable[[int, int | None], None]
@@ -26,6 +28,17 @@ class Reply:
     status: int
     headers: Message
     body: bytes
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    """How to reach a server in this container: through no proxy, and perhaps by a socket's file.
+
+    Its certificate is not checked, as that is for its public name.
+    """
+
+    timeout: float | None
+    socket_file: str | None = None
 
 
 class Unreachable(Exception):
@@ -49,6 +62,32 @@ class _EveryReply(urllib.request.HTTPErrorProcessor):
     https_response = http_response
 
 
+class _OwnHandler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    def __init__(self, server: OwnServer) -> None:
+        super().__init__()
+
+        class Plain(http.client.HTTPConnection):
+            def connect(self) -> None:
+                if server.socket_file is None:
+                    return super().connect()
+                self.sock = socket.socket(socket.AF_UNIX)
+                self.sock.settimeout(server.timeout)
+                self.sock.connect(server.socket_file)
+
+        class Secure(http.client.HTTPSConnection, Plain):
+            pass
+
+        self._plain, self._secure = Plain, Secure
+
+    def http_open(self, req: urllib.request.Request) -> Any:
+        return self.do_open(self._plain, req)
+
+    def https_open(self, req: urllib.request.Request) -> Any:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        return self.do_open(self._secure, req, context=tls)
+
+
 def is_address(url: str) -> bool:
     """Whether it is an http or https address without a user name."""
     with suppress(ValueError):
@@ -59,13 +98,20 @@ def is_address(url: str) -> bool:
 
 
 def request(
-    url: str, headers: Mapping[str, str], most_bytes: int, progress: Progress | None = None
+    url: str,
+    headers: Mapping[str, str],
+    most_bytes: int,
+    progress: Progress | None = None,
+    *,
+    posted: bytes | None = None,
+    own: OwnServer | None = None,
 ) -> Reply:
-    proxies = urllib.request.ProxyHandler({} if _is_local(urlsplit(url).hostname or "") else None)
-    opener = urllib.request.build_opener(proxies, _EveryReply)
+    is_direct = own or _is_local(urlsplit(url).hostname or "")
+    proxies = urllib.request.ProxyHandler({} if is_direct else None)
+    opener = urllib.request.build_opener(proxies, _EveryReply, *([_OwnHandler(own)] if own else []))
     try:
-        asked = urllib.request.Request(url, headers=dict(headers))
-        with opener.open(asked, timeout=_TIMEOUT_SECONDS) as response:
+        asked = urllib.request.Request(url, posted, dict(headers))
+        with opener.open(asked, timeout=own.timeout if own else _TIMEOUT_SECONDS) as response:
             body, total = bytearray(), response.length
             while chunk := response.read(1 << 16):
                 body += chunk

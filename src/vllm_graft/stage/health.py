@@ -1,10 +1,7 @@
 """The image's health check: asks /health of the server that the container was started with."""
 
-import http.client
 import os
 import shlex
-import socket
-import ssl
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +9,10 @@ from urllib.parse import quote, unquote, urlsplit
 
 import yaml
 
+from vllm_graft.http_client import OwnServer, TooLarge, Unreachable, request
+
 VARIABLE = "GRAFT_HEALTH_URL"
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS, _MOST_BYTES = 10, 2**30
 _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _UNIX = "+unix"  # As in http+unix://%2Frun%2Fvllm.sock/health
 
@@ -56,24 +55,18 @@ def ask(url: str) -> None:
     parts = urlsplit(url)
     if parts.scheme.removesuffix(_UNIX) not in ("http", "https"):
         raise ValueError(f"it must start with http://, https:// or http{_UNIX}://")
-    is_secure = parts.scheme.startswith("https")
+    socket_file = None
     if parts.scheme.endswith(_UNIX):
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.settimeout(_TIMEOUT_SECONDS)
-        connection.sock.connect(unquote(parts.netloc))
-    else:
-        port = parts.port or (443 if is_secure else 80)
-        connection = http.client.HTTPConnection(parts.hostname or "", port, _TIMEOUT_SECONDS)
-        connection.connect()
-    if is_secure:
-        # The certificate is for the server's public name, and the request holds no secret.
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        connection.sock = tls.wrap_socket(connection.sock, server_hostname=connection.host)
-    connection.request("GET", parts._replace(scheme="", netloc="").geturl())
-    if (response := connection.getresponse()).status >= 400:
-        raise http.client.HTTPException(f"it answered {response.status} {response.reason}")
+        socket_file = unquote(parts.netloc)
+        parts = parts._replace(scheme=parts.scheme.removesuffix(_UNIX), netloc="localhost")
+    try:
+        reply = request(
+            parts.geturl(), {}, _MOST_BYTES, own=OwnServer(_TIMEOUT_SECONDS, socket_file)
+        )
+    except (Unreachable, TooLarge) as error:
+        raise OSError(str(error) or "its answer is too long") from None
+    if reply.status >= 400:
+        raise OSError(f"it answered {reply.status}")
 
 
 def main() -> None:
@@ -81,7 +74,7 @@ def main() -> None:
     try:
         if url := os.environ.get(VARIABLE) or url_of(1):
             ask(url)
-    except (OSError, ValueError, TypeError, yaml.YAMLError, http.client.HTTPException) as error:
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
         place = url or "the server's command"
         sys.exit(f"{place}: {error}. If the server listens elsewhere, set {VARIABLE}.")
 

@@ -1,7 +1,6 @@
 """One start of `vllm serve`, on a socket that only this command knows."""
 
 import contextlib
-import http.client
 import json
 import secrets
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_graft.child import process_group, python_code
+from vllm_graft.http_client import Unreachable
 from vllm_graft.runtime.caches import Gpu, Manifest
 from vllm_graft.warm.traffic import Client, Refused, exercise
 
@@ -60,7 +60,7 @@ class Vllm:
             announce("Sending requests")
             try:
                 exercise(client)
-            except (Refused, OSError, http.client.HTTPException) as error:
+            except (Refused, Unreachable) as error:
                 raise StartFailed(f"vLLM failed at a request: {error}") from None
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -70,7 +70,7 @@ class Vllm:
 def _answers(client: Client) -> bool:
     try:
         client.ask("/v1/models")
-    except (OSError, http.client.HTTPException):
+    except Unreachable:
         return False
     except Refused as error:
         raise StartFailed(f"vLLM failed at a request: {error}") from None

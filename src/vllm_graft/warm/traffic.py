@@ -1,16 +1,17 @@
 """The requests that make a started server compile what it has left for later."""
 
-import http.client
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from vllm_graft.http_client import OwnServer, request
+
 # Triton compiles apart for a count of 1, for multiples of 16 and for the others.
 _PROMPT_TOKENS = (1, 7, 16, 100, 256, 1000, 4096, 20_000)
 _NEW_TOKENS = 8
+_MOST_BYTES = 2**30
 # Greedy, and the model's own defaults. vLLM's JIT warm-up covers the other ways to sample.
 _SAMPLING: tuple[dict[str, Any], ...] = ({"temperature": 0}, {})
 
@@ -29,19 +30,16 @@ class Client:
     key: str
 
     def ask(self, route: str, body: Any = None) -> Any:
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
-        try:
-            connection.sock.connect(str(self.socket_file))
-            connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
-            response = connection.getresponse()
-            answer = response.read()
-        finally:
-            connection.close()
-        if response.status != 200:
-            raise Refused(f"{route} answered {response.status}: {answer.decode(errors='replace')}")
-        return json.loads(answer)
+        reply = request(
+            f"http://localhost{route}",
+            {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"},
+            _MOST_BYTES,
+            posted=json.dumps(body).encode() if body else None,
+            own=OwnServer(None, str(self.socket_file)),
+        )
+        if reply.status != 200:
+            raise Refused(f"{route} answered {reply.status}: {reply.body.decode(errors='replace')}")
+        return json.loads(reply.body)
 
 
 def exercise(client: Asker) -> None:
@@ -55,4 +53,4 @@ def exercise(client: Asker) -> None:
     ]
     for at_once in (1, len(requests)):
         with ThreadPoolExecutor(at_once) as pool:
-            list(pool.map(lambda request: client.ask("/v1/completions", request), requests))
+            list(pool.map(lambda body: client.ask("/v1/completions", body), requests))
