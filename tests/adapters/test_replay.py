@@ -32,14 +32,14 @@ def decode_step(tokens=None, **fields):
 class Machine:
     """Stands in for the GPU and the runner that needs one. `log` says how each step ran."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, ranks=None):
         import numpy as np
         import torch
 
         from vllm_graft.adapters.replay import StepReplay
 
         self.log, self.prefilling, self.graphs, self.recordable = [], False, 1, True
-        self.replay, self.recoveries = StepReplay(self), 0
+        self.replay, self.recoveries = StepReplay(self, ranks), 0
         self.speculator = self.output_copy_stream = None
         self.sampler = SimpleNamespace()
         self.draft_tokens_handler = SimpleNamespace(begin_step=lambda step: None)
@@ -81,7 +81,9 @@ class Machine:
     def run(self, count, step=None, **options):
         self.log.clear()
         for _ in range(count):
-            self.replay.execute(Machine.execute_model, self, step or decode_step(), None, **options)
+            self.replay.execute(
+                type(self).execute_model, self, step or decode_step(), None, **options
+            )
         return "".join(self.log)
 
 

@@ -72,6 +72,7 @@ _READS = (
         since="0.36.0",
     ),
     Symbol("vllm.config.cache:CacheConfig", uses="use_replayssm"),
+    Symbol("vllm.config.parallel:ParallelConfig", uses="world_size_across_dp"),
 )
 
 # Any other field that is set, such as a request's images, leaves the step to stock code.
@@ -107,7 +108,9 @@ def bind(runner: Any) -> None:
     require(_STEP.member("mamba_prefill_checkpoints").exists, "it needs vLLM 0.36.0 or later")
     for module in (sys.modules[__name__], lone_prompt):
         require_declared(module)
-    require(not runner.vllm_config.cache_config.use_replayssm, "ReplaySSM is on")
+    config = runner.vllm_config
+    require(config.parallel_config.world_size_across_dp == 1, "there are several ranks")
+    require(not config.cache_config.use_replayssm, "ReplaySSM is on")
     require(
         _MODEL_STATE.is_type_of(runner.model_state)
         and runner.fast_prefill is None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import binding, state_ring, steady, tape
+from vllm_graft.adapters import binding, ranks, state_ring, steady, tape
 from vllm_graft.adapters.graft import (
     Gone,
     Symbol,
@@ -21,6 +21,7 @@ from vllm_graft.adapters.graft import (
     report_stock,
     require_declared,
 )
+from vllm_graft.adapters.ranks import Outcome, Ranks
 from vllm_graft.adapters.tape import Recorder, Tape
 from vllm_graft.kernels.library import Unsupported
 
@@ -78,8 +79,9 @@ def _bind(runner: Any) -> None:
     try:
         binding.check_machine()
         binding.check_config(runner.vllm_config)
-        for module in (sys.modules[__name__], steady, tape):
+        for module in (sys.modules[__name__], ranks, steady, tape):
             require_declared(module)
+        ranks.check_runner(runner)
         steady.check_runner(runner)
     except Unsupported as reason:
         _logger.info("graft: %s is off: %s", NAME, reason)
@@ -88,7 +90,9 @@ def _bind(runner: Any) -> None:
         report_stock(NAME, str(gone))
         return
     recorder = Recorder(steady.MAX_TOKENS * runner.vocab_size * _BYTES_PER_LOGIT)
-    runner.graft_replay = StepReplay(recorder)
+    parallel = runner.vllm_config.parallel_config
+    others = Ranks(parallel.tensor_parallel_size, parallel.data_parallel_size)
+    runner.graft_replay = StepReplay(recorder, others)
     if runner.vllm_config.cache_config.use_replayssm:
         state_ring.allow_replayed_steps()
     if runner.speculator is not None:
@@ -101,10 +105,10 @@ def _bind(runner: Any) -> None:
 class StepReplay:
     """Any step that differs from the one before it drops the tapes and runs stock code."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, others: Ranks | None = None) -> None:
         self.enabled = True
         self.steps_played = 0
-        self._recorder = recorder
+        self._recorder, self._ranks = recorder, others or Ranks()
         self._tapes: dict[Callable[..., Any], Tape] = {}
         self._shape: object | None = None
         self._repeats = 0
@@ -114,11 +118,18 @@ class StepReplay:
         self._failures = 0  # In a row.
 
     def execute(self, stock: Any, runner: Any, step: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return self._execute(stock, runner, step, *args, **options)
+        finally:
+            self._ranks.end_step()
+
+    def _execute(self, stock: Any, runner: Any, step: Any, *args: Any, **options: Any) -> Any:
         self._paused = max(0, self._paused - 1)
         is_plain = self.enabled and not options and all(arg is None for arg in args)
         shape = steady.shape_of(step) if is_plain else None
         qualifies = self._tapes or self._graphs_due == Recorder.vllm_graphs_launched
-        if shape is None or shape != self._shape or not qualifies:
+        is_same = shape is not None and shape == self._shape and qualifies
+        if not (is_same and self._ranks.agree_as_before()):
             self._tapes.clear()
             self._shape, self._repeats = shape, 0
         self._repeats += 1
@@ -166,22 +177,30 @@ class StepReplay:
         if self._paused:
             return False
         try:
-            self._tapes[stock] = self._recorder.record(call)
+            recorded, outcome = self._recorder.record(call), Outcome.RECORDED
         except RuntimeError:  # Nothing has run on the GPU, so stock code can still take the call.
-            self._sampling_repeats = False
-            self._paused = _FIRST_PAUSE << self._failures
-            self._failures += 1
             message = "graft: %s could not record %s, and tries again after %d steps"
-            _logger.warning(message, NAME, stock.__name__, self._paused, exc_info=True)
-            self._recover()
-        return not self._paused
+            _logger.warning(message, NAME, stock.__name__, self._next_pause(), exc_info=True)
+            outcome = self._recover()
+        outcome = self._ranks.worst(outcome)
+        if outcome == Outcome.RECORDED:
+            self._tapes[stock] = recorded
+            return True
+        self._sampling_repeats, self._paused = False, self._next_pause()
+        self._failures += 1
+        self.enabled = outcome != Outcome.BROKEN
+        return False
 
-    def _recover(self) -> None:
+    def _next_pause(self) -> int:
+        return _FIRST_PAUSE << self._failures
+
+    def _recover(self) -> Outcome:
         try:
             self._recorder.recover()
         except RuntimeError:
             _logger.exception("graft: %s is off: torch cannot record any more", NAME)
-            self.enabled = False
+            return Outcome.BROKEN
+        return Outcome.FAILED
 
 
 _execute = functools.partial(_route, StepReplay.execute)

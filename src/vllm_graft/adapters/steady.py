@@ -52,7 +52,7 @@ _READS = (
     Symbol("vllm.config.vllm:VllmConfig", uses="ec_transfer_config kv_transfer_config"),
     Symbol("vllm.config.cache:CacheConfig", uses="use_replayssm"),
     Symbol("vllm.config.model:ModelConfig", uses="enable_prompt_embeds"),
-    Symbol("vllm.config.parallel:ParallelConfig", uses="data_parallel_size enable_eplb world_size"),
+    Symbol("vllm.config.parallel:ParallelConfig", uses="enable_eplb"),
     Symbol("vllm.config.compilation:CUDAGraphMode", uses="has_full_cudagraphs"),
 )
 
@@ -65,7 +65,6 @@ _BACKENDS = {"FLASH_ATTN", "GDN_ATTN"}
 def check_runner(runner: Any) -> None:
     config, speculator = runner.vllm_config, runner.speculator
     parallel = config.parallel_config
-    require(parallel.world_size == parallel.data_parallel_size == 1, "there are several ranks")
     require(
         config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
         "decode has no full CUDA graphs",

@@ -9,6 +9,7 @@ TRIALS = (
     "draft-head",
     "head-start",
     "model-family",
+    "replay-ranks",
     "routed-experts",
     "state-ring",
 )
