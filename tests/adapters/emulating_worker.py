@@ -6,7 +6,7 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from tests.kernels import emulator
-from vllm_graft.adapters import gated_delta, gated_delta_prefill
+from vllm_graft.adapters import gated_delta, gated_delta_prefill, state_ring
 
 _GRAPH_ROWS = 16
 
@@ -16,6 +16,8 @@ class Worker(CPUWorker):
         super().load_model(*args, **kwargs)
         emulator.load()
         for name, layer in self.model_runner.model.named_modules():
+            if state_ring.covers(name, layer):
+                state_ring.bind(layer, self.vllm_config)
             if gated_delta.covers(name, layer):
                 gated_delta.bind(layer, self.vllm_config)
                 gated_delta_prefill.bind(layer, self.vllm_config)

@@ -17,10 +17,10 @@ _FEW_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 _EMULATED = {"worker_cls": "tests.adapters.emulating_worker.Worker", "skip_mm_profiling": True}
 
 
-def with_and_without(drafts, has_tower, on_gpu):
+def with_and_without(drafts, has_tower, has_ring, on_gpu):
     """For each prompt: the tokens that hit, whether it had a head start, and whether it agrees."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The runner is then within reach.
-    os.environ["VLLM_GRAFT_TRIALS"] = "head-start"
+    os.environ["VLLM_GRAFT_TRIALS"] = "head-start" + ",state-ring" * has_ring
     sizes = {"num_experts": 8} if on_gpu else NARROW | _FEW_HEADS
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
@@ -36,6 +36,7 @@ def with_and_without(drafts, has_tower, on_gpu):
             max_num_batched_tokens=4096,
             max_logprobs=VOCABULARY,
             enable_prefix_caching=True,
+            use_replayssm=has_ring,
             kv_cache_memory_bytes=2**29 if on_gpu else 2**26,
             gpu_memory_utilization=0.01,
             **({} if on_gpu else ON_A_CPU | _EMULATED),

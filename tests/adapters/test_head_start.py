@@ -48,7 +48,9 @@ def test_a_request_whose_image_is_cached_is_left_to_stock():
     assert not is_lone_prompt(lone_step(mm_features=["an image"]))
 
 
-@pytest.mark.parametrize(("drafts", "has_tower"), [(0, True), (2, False)])
+@pytest.mark.parametrize(
+    ("drafts", "has_tower", "has_ring"), [(0, True, False), (2, False, False), (0, False, True)]
+)
 @pytest.mark.parametrize(
     "on_gpu",
     [
@@ -56,7 +58,7 @@ def test_a_request_whose_image_is_cached_is_left_to_stock():
         pytest.param(True, marks=pytest.mark.gpu, id="hopper"),
     ],
 )
-def test_a_real_engine_gives_the_same_bits(on_gpu, drafts, has_tower):
+def test_a_real_engine_gives_the_same_bits(on_gpu, drafts, has_tower, has_ring):
     from scripts.harness import host
     from scripts.harness.engine import run_job
     from tests.adapters.head_start_job import with_and_without
@@ -65,7 +67,13 @@ def test_a_real_engine_gives_the_same_bits(on_gpu, drafts, has_tower):
         pytest.skip("this vLLM serves on a GPU")
     side = "ours" if on_gpu else "stock"
     result = run_job(
-        with_and_without, side, None, drafts=drafts, has_tower=has_tower, on_gpu=on_gpu
+        with_and_without,
+        side,
+        None,
+        drafts=drafts,
+        has_tower=has_tower,
+        has_ring=has_ring,
+        on_gpu=on_gpu,
     )
     print(result)
     cases = result["cases"]

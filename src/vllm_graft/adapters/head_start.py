@@ -71,7 +71,7 @@ _READS = (
         uses="has_sliding_window_groups",
         since="0.36.0",
     ),
-    Symbol("vllm.config.cache:CacheConfig", uses="use_replayssm"),
+    Symbol("vllm.config.vllm:VllmConfig", uses="use_replayssm_trackers", since="0.36.0"),
     Symbol("vllm.config.parallel:ParallelConfig", uses="world_size_across_dp"),
 )
 
@@ -110,7 +110,7 @@ def bind(runner: Any) -> None:
         require_declared(module)
     config = runner.vllm_config
     require(config.parallel_config.world_size_across_dp == 1, "there are several ranks")
-    require(not config.cache_config.use_replayssm, "ReplaySSM is on")
+    require(not config.use_replayssm_trackers, "vLLM keeps the cursors of the state ring")
     require(
         _MODEL_STATE.is_type_of(runner.model_state)
         and runner.fast_prefill is None
