@@ -15,6 +15,7 @@ from vllm_graft.kernels.gated_delta.layer import (
 )
 from vllm_graft.kernels.matrix import BLOCK, Matrix
 from vllm_graft.kernels.moe.weights import MoeWeights
+from vllm_graft.kernels.routed.weights import RoutedTokens, RoutedWeights
 
 
 def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
@@ -52,6 +53,43 @@ def moe_weights(
         shared_down=matrix(device, is_fp8, hidden, width),
         top_k=top_k,
     )
+
+
+def routed_weights(
+    device: torch.device,
+    is_fp8: bool,
+    hidden: int = 2048,
+    width: int = 512,
+    experts: int = 256,
+    top_k: int = 8,
+    ranks: int = 1,
+    rank: int = 0,
+) -> RoutedWeights:
+    """A rank holds a run of the experts, as vLLM places them."""
+    local = experts // ranks
+    own = torch.arange(experts, dtype=torch.int32, device=device) - rank * local
+    return RoutedWeights(
+        up=matrix(device, is_fp8, local, 2 * width, hidden),
+        down=matrix(device, is_fp8, local, hidden, width),
+        top_k=top_k,
+        expert_map=own.where((own >= 0) & (own < local), -1) if ranks > 1 else None,
+    )
+
+
+def quantized(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows in FP8, and a scale for each group of their values."""
+    groups = x.float().unflatten(-1, (-1, BLOCK))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    return (groups / scales).to(torch.float8_e4m3fn).flatten(-2), scales.squeeze(-1)
+
+
+def routed_tokens(weights: RoutedWeights, tokens: int, is_fp8: bool) -> RoutedTokens:
+    """Their choices are spread evenly over the experts of all ranks."""
+    device = weights.up.values.device
+    x = activations(device, tokens, weights.up.depth)
+    logits, chosen = torch.randn(tokens, weights.experts, device=device).topk(weights.top_k)
+    values, scales = quantized(x) if is_fp8 else (x, None)
+    return RoutedTokens(values, scales, chosen.int(), logits.softmax(-1))
 
 
 def gated_delta_weights(

@@ -87,17 +87,23 @@ def load(config, model, weights):
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    with set_default_torch_dtype(torch.bfloat16), _back_ends(formats.FORMATS[weights].unpack):
+    with set_default_torch_dtype(torch.bfloat16), back_ends(formats.FORMATS[weights].unpack):
         built = initialize_model(config, model_class=_class_of(model))
     get_model_loader(config.load_config).load_weights(built, config.model_config)
     for layer in built.modules():
-        if hasattr(layer, "input_size_per_partition"):
+        if hasattr(layer, "quant_method"):
             layer.cpu_linear = torch.nn.functional.linear  # Stock's BF16 product on a CPU.
     return built.requires_grad_(False)
 
 
+def import_back_ends():
+    """Once, for ranks that are then forked."""
+    with back_ends(None):
+        pass
+
+
 @contextlib.contextmanager
-def _back_ends(unpack):
+def back_ends(unpack):
     """Stands in for the GPU's products with quantised weights, and names its MoE back ends."""
     from vllm.model_executor.kernels.linear import CutlassFp8BlockLinearKernel
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -117,7 +123,7 @@ def _back_ends(unpack):
 
     def cutlass(**_):
         kernel = CutlassFp8BlockLinearKernel.__new__(CutlassFp8BlockLinearKernel)
-        kernel.apply_weights = product
+        kernel.apply_weights, kernel.process_weights_after_loading = product, lambda _: None
         return kernel
 
     def marlin(*_, **__):

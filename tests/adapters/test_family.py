@@ -19,9 +19,10 @@ def load(tmp_path, monkeypatch):
     from tests.adapters import checkpoints
     from vllm_graft.adapters import binding
 
-    def load_and_bind(model, weights, trials="model-family", **sizes):
+    def load_and_bind(model, weights, trials="model-family", prepare=lambda _: None, **sizes):
         monkeypatch.setenv("VLLM_GRAFT_TRIALS", trials)
         built = stack.enter_context(checkpoints.loaded(tmp_path, model, weights, **sizes))
+        prepare(built.layer.mlp)
         binding.bind_model(built.model, built.config)
         return built
 

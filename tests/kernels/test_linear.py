@@ -4,8 +4,8 @@ import torch
 from scripts.harness.inputs import activations, matrix
 from tests.kernels.checks import assert_rows_close
 from vllm_graft.kernels.library import Unsupported
-from vllm_graft.kernels.linear.launcher import linear
-from vllm_graft.kernels.linear.reference import linear_reference
+from vllm_graft.kernels.linear.launcher import gated_linear, linear
+from vllm_graft.kernels.linear.reference import gated_linear_reference, linear_reference
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.settings import Settings
 
@@ -30,6 +30,31 @@ def test_blocks_take_many_tiles_of_a_tall_matrix(device, is_fp8, rows):
         pytest.skip("too slow for the emulator")
     weights, x = matrix(device, is_fp8, rows, 128), activations(device, 2, 128)
     assert_rows_close(linear(x, weights)[0], linear_reference(x, weights))
+
+
+@pytest.mark.parametrize(
+    ("is_fp8", "tokens", "groups", "rows", "depth"),
+    [
+        pytest.param(True, 1, 1, 256, 2176, id="two segments"),
+        pytest.param(False, 19, 2, 256, 128, id="two blocks of tokens"),
+        pytest.param(True, 32, 4, 512, 256, id="four groups"),
+        pytest.param(True, 2, 1, 4352, 128, id="many tiles to a block"),
+    ],
+)
+def test_the_gated_projection_matches_the_reference(device, is_fp8, tokens, groups, rows, depth):
+    weights, x = matrix(device, is_fp8, rows, depth), activations(device, tokens, depth + 8)[:, 8:]
+    out = gated_linear(x, weights, Settings(short_groups=groups))
+    assert_rows_close(out, gated_linear_reference(x, weights))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [True, False])
+def test_the_dense_27b_mlp(cuda, is_fp8):
+    up, down = matrix(cuda, is_fp8, 2 * 17408, 5120), matrix(cuda, is_fp8, 5120, 17408)
+    for tokens in (1, 5, 16, 32):
+        x = activations(cuda, tokens, 5120)
+        (out,) = linear(gated_linear(x, up), down)
+        assert_rows_close(out, linear_reference(gated_linear_reference(x, up), down), roundings=2)
 
 
 def test_every_fp8_value_is_widened_exactly(device):
@@ -60,3 +85,5 @@ def test_bad_arguments_name_their_cause():
         linear(activations(cpu, 1, 260)[:, 4:], matrix(cpu, False, 16, 256))
     with pytest.raises(Unsupported, match="one FP32 scale per"):
         Matrix(matrix(cpu, True, 128, 256).values, torch.ones(128, 1))
+    with pytest.raises(Unsupported, match="width is not a multiple of 128"):
+        gated_linear(activations(cpu, 1, 256), matrix(cpu, False, 128, 256))

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from vllm_graft.adapters import (
+    dense_mlp,
     gated_delta,
     gated_delta_prefill,
     left_to_stock,
     linear,
     moe,
     norm,
+    routed_experts,
     state_ring,
     stored_weights,
     trials,
@@ -40,7 +42,16 @@ _READS = (
     Symbol("vllm.config.parallel:ParallelConfig", uses="use_ubatching"),
 )
 
-_ADAPTERS: tuple[Adapter, ...] = (moe, state_ring, gated_delta, gated_delta_prefill, linear, norm)
+_ADAPTERS: tuple[Adapter, ...] = (
+    routed_experts,
+    moe,
+    dense_mlp,
+    state_ring,
+    gated_delta,
+    gated_delta_prefill,
+    linear,
+    norm,
+)
 _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 
 # The kernels whose adapters have found a layer. A drafter, which loads later, need not have one.

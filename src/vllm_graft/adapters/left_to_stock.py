@@ -37,7 +37,8 @@ def say_layers(model: torch.nn.Module) -> None:
 
 
 def _parts_that_we_read(layer: Any) -> list[torch.nn.Module]:
-    if getattr(getattr(layer, "quant_method", None), "graft_kernel", None):
+    method = getattr(layer, "quant_method", None)
+    if getattr(method, "graft_kernel", None) or getattr(layer, "graft_reads_weights", False):
         return [layer]
     # The gated-delta kernels read neither of the large projections around them.
     if getattr(layer, "graft_kernel", None) and not gated_delta.covers("", layer):

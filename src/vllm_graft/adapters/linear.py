@@ -8,8 +8,9 @@ import torch
 from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
+from vllm_graft.kernels import shapes
 from vllm_graft.kernels.library import Unsupported, is_token_rows, require
-from vllm_graft.kernels.linear.launcher import linear
+from vllm_graft.kernels.linear.launcher import linear, shape_name
 from vllm_graft.kernels.matrix import Matrix
 
 KERNEL = "the linear kernel"
@@ -74,20 +75,26 @@ def covers(name: str, layer: Any) -> bool:
     return name.endswith(_PROJECTIONS)
 
 
-def bind(layer: Any, config: Any) -> str | None:
+def check_back_end(config: Any) -> None:
     chosen = config.kernel_config
     require(
         chosen.linear_backend == "auto" and not chosen.linear_backend_per_quant,
         "a linear back end was chosen",
     )
+
+
+def bind(layer: Any, config: Any) -> str | None:
+    check_back_end(config)
     offer_product(layer)
     # For some back ends the norm or the gate before it would emit FP8, and so pass our kernels by.
     layer.requires_unquantized_input = True
-    return f"for the logits of up to {_MAX_LOGITS} tokens" if _HEAD.is_type_of(layer) else None
+    if _HEAD.is_type_of(layer):
+        return f"for the logits of up to {_MAX_LOGITS} tokens"
+    return shapes.describe(layer.weight.device, layer.graft_shape, MAX_TOKENS)
 
 
 def offer_product(layer: Any) -> None:
-    matrix_of(layer)
+    layer.graft_shape = shape_name(matrix_of(layer))
     # The quantisation method does the product; the layer keeps the tensor-parallel reduction.
     methods = (*_UNQUANTIZED, _FP8, _COMPRESSED)
     method = next(kind for kind in methods if kind.is_type_of(layer.quant_method))
@@ -102,6 +109,7 @@ def takes(layer: Any, x: Any) -> bool:
         and isinstance(x, torch.Tensor)
         and is_token_rows(x, layer.weight.shape[1])
         and x.shape[0] <= (_MAX_LOGITS if _HEAD.is_type_of(layer) else MAX_TOKENS)
+        and shapes.is_ours(x.device, getattr(layer, "graft_shape", ""), x.shape[0])
     )
 
 

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
+from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.adapters.linear import matrix_of, require_compressed_tensors
+from vllm_graft.kernels import shapes
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.matrix import Matrix
-from vllm_graft.kernels.moe.launcher import MAX_TOKENS, moe
+from vllm_graft.kernels.moe.launcher import MAX_TOKENS, block_name, moe
 from vllm_graft.kernels.moe.takeover import shape_name, taken_batches
 from vllm_graft.kernels.moe.weights import MoeWeights
 
@@ -102,7 +104,22 @@ def is_meant_for(config: Any) -> bool:
 
 
 def covers(name: str, layer: Any) -> bool:
-    return _RUNNER.is_type_of(layer)
+    return _RUNNER.is_type_of(layer) and not is_for_routed_experts(layer)
+
+
+def is_for_routed_experts(layer: Any) -> bool:
+    """Whether the block is for the adapter that takes only those."""
+    return (
+        _RUNNER.is_type_of(layer)
+        and trials.is_on("routed-experts")
+        and (_exchanges_tokens(layer) or layer.shared_experts is None)
+    )
+
+
+def _exchanges_tokens(runner: Any) -> bool:
+    parallel = runner.moe_config.moe_parallel_config
+    is_alone = parallel.dp_size == parallel.pcp_size == 1 and not parallel.is_sequence_parallel
+    return bool(not is_alone or runner._fused_output_is_reduced)
 
 
 def bind(runner: Any, config: Any) -> str:
@@ -110,24 +127,28 @@ def bind(runner: Any, config: Any) -> str:
     require(
         not config.aux_output_config.enable_return_routed_experts, "routed experts are returned"
     )
-    require(_EXPERTS.is_type_of(runner.routed_experts), "experts are substituted")
+    check_experts(runner, config)
     batches = check_batches(weights_of(runner))
     offer_calls(_RUNNER, "forward")
     runner.graft_kernel = forward
     return batches
 
 
+def check_experts(runner: Any, config: Any) -> None:
+    """What the routed experts need, with the rest of the block or without it."""
+    _check_settings(runner, config)
+    require(_EXPERTS.is_type_of(runner.routed_experts), "experts are substituted")
+
+
+def _check_settings(runner: Any, config: Any) -> None:
+    require(config.kernel_config.moe_backend == "auto", "a MoE back end was chosen")
+    require(not runner.moe_config.moe_parallel_config.enable_eplb, "expert load balancing is on")
+
+
 def check_runner(runner: Any, config: Any) -> None:
     """What holds on every release."""
-    parallel = runner.moe_config.moe_parallel_config
-    require(config.kernel_config.moe_backend == "auto", "a MoE back end was chosen")
-    require(not parallel.enable_eplb, "expert load balancing is on")
-    require(
-        parallel.dp_size == parallel.pcp_size == 1
-        and not parallel.is_sequence_parallel
-        and not runner._fused_output_is_reduced,
-        "tokens are exchanged between ranks",
-    )
+    _check_settings(runner, config)
+    require(not _exchanges_tokens(runner), "tokens are exchanged between ranks")
     router = runner.router
     require(
         _ROUTER.is_type_of(router) and router.scoring_func == "softmax" and router.renormalize,
@@ -139,7 +160,9 @@ def check_runner(runner: Any, config: Any) -> None:
 def check_batches(weights: MoeWeights) -> str:
     """Which batches our kernels take, for the log."""
     if not _is_flashinfers(weights):
-        return "for every batch" if supports(weights) else BATCHES
+        most = None if supports(weights) else MAX_TOKENS
+        timed = shapes.describe(weights.up.values.device, block_name(weights), most)
+        return timed or (BATCHES if most else "for every batch")
     runs = [
         f"{first} to {last}" if first < last else str(first)
         for first, last in taken_batches(weights)
@@ -154,7 +177,8 @@ def check_batches(weights: MoeWeights) -> str:
 def takes(weights: MoeWeights, tokens: int) -> bool:
     if _is_flashinfers(weights):
         return any(first <= tokens <= last for first, last in taken_batches(weights))
-    return tokens <= MAX_TOKENS or supports(weights)
+    is_supported = tokens <= MAX_TOKENS or supports(weights)
+    return is_supported and shapes.is_ours(weights.up.values.device, block_name(weights), tokens)
 
 
 def _is_flashinfers(weights: MoeWeights) -> bool:
@@ -181,7 +205,7 @@ def block_weights(runner: Any, experts: Any) -> MoeWeights:
 
 def routed_fields(experts: Any) -> dict[str, Any]:
     """The routed experts' matrices, and how they lie."""
-    backend, up_scales, down_scales = backend_and_scales(experts)
+    backend, up_scales, down_scales = _backend_and_scales(experts)
     require(backend in _LAYOUTS, f"the {backend} back end has repacked the weights")
     return {
         "up": Matrix(experts.w13_weight, up_scales),
@@ -191,7 +215,7 @@ def routed_fields(experts: Any) -> dict[str, Any]:
     }
 
 
-def backend_and_scales(experts: Any) -> tuple[str, torch.Tensor | None, torch.Tensor | None]:
+def _backend_and_scales(experts: Any) -> tuple[str, torch.Tensor | None, torch.Tensor | None]:
     method = experts.quant_method
     if _UNQUANTIZED.is_type_of(method):
         return method.unquantized_backend.name, None, None

@@ -28,6 +28,9 @@ class Settings:
     guessed_mib: int = 0  # Of the routed experts, fetched into L2 before any is chosen.
     up_copies_plan: bool = True  # Reading it in place lets many short blocks start sooner.
     router_groups: int = 1
+    grouped: bool = (
+        False  # Whether a small batch from other ranks takes the large batches' kernels.
+    )
 
 
 @functools.cache

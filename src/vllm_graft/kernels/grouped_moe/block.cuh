@@ -57,7 +57,7 @@ struct Params {
   int tokens;
   int hidden;
   int width;
-  int shared_width;    // At most `width`: expert parallelism shards only the shared expert.
+  int shared_width;    // At most `width`, as expert parallelism shards only this one. May be 0.
   int up_before_gate;  // The order of a routed expert's two halves.
   int experts;
   int local_experts;

@@ -172,13 +172,45 @@ graft_grouped_sum_kernel(const __grid_constant__ SumWork work) {
   run_products(work);
 }
 
+constexpr int kAddingWarps = 8;
+
+// The sum where there is no shared expert. A warp takes one unit's columns of one token.
+GRAFT_KERNEL(kAddingWarps * kWarp, 4) graft_grouped_add_kernel(const Params p) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const unsigned index = blockIdx.x * kAddingWarps + warp_id(), across = p.hidden / kUnitColumns;
+  const int token = index / across, piece = lane_id() / 4;
+  if (token >= p.tokens) return;
+  const Unit unit = {0, 0, 0, int16_t(index % across)};
+  const float own_weight = p.pair_weights[min(lane_id(), p.top_k - 1) * p.tokens + token];
+  float sums[8] = {};
+#pragma unroll 4
+  for (int choice = 0; choice < p.top_k; ++choice) {
+    const float weight = __shfl_sync(kAllLanes, own_weight, choice);
+    Pack<8> result = {};
+    const uint4* from = piece_of(p.results, p, unit, choice * p.tokens + token, piece);
+    if (weight != 0.0f) result = Pack<8>::load(reinterpret_cast<const bf16*>(from));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += weight * result[i];
+  }
+  uint32_t w[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) w[i] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
+  transpose_quad(w);
+  *piece_of(p.out, p, unit, token, piece) = {w[0], w[1], w[2], w[3]};
+}
+
 const char* launch_down(const Params& p, void* stream) {
   const int across = p.hidden / kUnitColumns;
   DownWork down = {p};
-  SumWork sum = {p, tile_rows_for(p, across)};
   const char* error = down.weights.describe(p.down.values, p.local_experts * p.hidden, p.width);
-  if (!error) error = sum.weights.describe(p.shared_down.values, p.hidden, p.shared_width);
   if (!error) error = launch_products(graft_grouped_down_kernel, down, p.multiprocessors, stream);
+  if (!error && p.shared_width == 0) {
+    const dim3 blocks(ceil_div(p.tokens * across, kAddingWarps));
+    return launch(graft_grouped_add_kernel, {blocks, kAddingWarps * kWarp, 0, 1, true}, p, stream);
+  }
+  SumWork sum = {p, tile_rows_for(p, across)};
+  if (!error) error = sum.weights.describe(p.shared_down.values, p.hidden, p.shared_width);
   const int sum_units = ceil_div(p.tokens, sum.tile_rows) * across;
   return error ? error : launch_products(graft_grouped_sum_kernel, sum, sum_units, stream);
 }

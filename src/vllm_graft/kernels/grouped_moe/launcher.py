@@ -7,27 +7,27 @@ import torch
 
 from vllm_graft.kernels.library import address, fields, is_dense, is_token_rows, launch, require
 from vllm_graft.kernels.matrix import BLOCK, MatrixParams
-from vllm_graft.kernels.moe.weights import MoeWeights
+from vllm_graft.kernels.moe.weights import Experts, MoeWeights
 from vllm_graft.kernels.settings import multiprocessors
 
 _UNIT_ROWS = 128
 _UNIT_COLUMNS = 256
 _COUNTER_BYTES = 32
 _ALIGNMENT = 256
+_BUFFERS = "counters lists pair_weights inputs input_scales activations activation_scales logits"
 
 
-class _Params(ctypes.Structure):
+class Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "x router shared_gate expert_map is_padding"),
         *fields(MatrixParams, "up shared_up down shared_down"),
-        *fields(ctypes.c_void_p, "out counters lists pair_weights inputs input_scales"),
-        *fields(ctypes.c_void_p, "activations activation_scales logits results"),
+        *fields(ctypes.c_void_p, f"out {_BUFFERS} results"),
         *fields(ctypes.c_int, "x_stride tokens hidden width shared_width up_before_gate"),
         *fields(ctypes.c_int, "experts local_experts top_k parts multiprocessors"),
     )
 
 
-def supports(weights: MoeWeights) -> bool:
+def supports(weights: Experts) -> bool:
     return weights.up.is_fp8 and weights.up.depth % _UNIT_COLUMNS == 0
 
 
@@ -35,43 +35,58 @@ def grouped_moe(
     x: torch.Tensor, weights: MoeWeights, *, is_padding: torch.Tensor | None = None
 ) -> torch.Tensor:
     """This rank's part of the block's output. Padded rows reach no routed expert and give zeros."""
-    hidden = weights.up.depth
-    require(
-        supports(weights),
-        f"the experts are not FP8 with a hidden size that is a multiple of {_UNIT_COLUMNS}",
-    )
+    _require_supported(weights)
+    tokens, hidden = x.shape[0], weights.up.depth
     require(is_token_rows(x, hidden), f"the input is not aligned BF16 rows of {hidden}")
-    tokens = x.shape[0]
     require(
         is_padding is None or is_dense(is_padding, torch.bool, tokens),
         "the padding mask is not one bool per token",
     )
-    parts = _router_parts(tokens, weights, multiprocessors(x.device))
-    *starts, end = _workspace_layout(tokens, weights, parts)
-    workspace, out = x.new_empty(end, dtype=torch.int8), x.new_empty(x.shape)
-    buffers = [workspace.data_ptr() + start for start in starts]
-    gates = (weights.router.values, weights.shared_gate.values)
-    matrices = (weights.up, weights.shared_up, weights.down, weights.shared_down)
-    params = _Params(
-        *map(address, (x, *gates, weights.expert_map, is_padding)),
-        *(matrix.params() for matrix in matrices),
-        address(out),
-        *buffers,
-        results=buffers[-1],
-        x_stride=x.stride(0),
-        tokens=tokens,
-        hidden=hidden,
-        width=weights.down.depth,
-        shared_width=weights.shared_down.depth,
-        up_before_gate=weights.up_before_gate,
-        experts=weights.router.rows,
-        local_experts=weights.local_experts,
-        top_k=weights.top_k,
-        parts=parts,
-        multiprocessors=multiprocessors(x.device),
-    )
+    parts, out = _router_parts(tokens, weights, multiprocessors(x.device)), x.new_empty(x.shape)
+    logits = parts * tokens * _router_columns(weights) * _UNIT_COLUMNS
+    params, _workspace = routed_params(x, weights, weights.router.rows, out, logits)
+    params.router, params.parts = address(weights.router.values), parts
+    params.shared_gate, params.is_padding = address(weights.shared_gate.values), address(is_padding)
+    params.shared_up, params.shared_down = weights.shared_up.params(), weights.shared_down.params()
+    params.shared_width = weights.shared_down.depth
     launch("grouped_moe", params, x.device)
     return out
+
+
+def routed_params(
+    x: torch.Tensor, weights: Experts, experts: int, out: torch.Tensor, logits: int = 0
+) -> tuple[Params, torch.Tensor]:
+    """All but the router and the shared expert. Keep the workspace until the launch is queued."""
+    _require_supported(weights)
+    *starts, end = _workspace_layout(len(x), weights, logits)
+    workspace = x.new_empty(end, dtype=torch.int8)
+    buffers = [workspace.data_ptr() + start for start in starts]
+    params = Params(
+        **dict(zip(_BUFFERS.split(), buffers, strict=True)),
+        results=buffers[-1],
+        x=address(x),
+        expert_map=address(weights.expert_map),
+        up=weights.up.params(),
+        down=weights.down.params(),
+        out=address(out),
+        x_stride=x.stride(0),
+        tokens=len(x),
+        hidden=weights.up.depth,
+        width=weights.down.depth,
+        up_before_gate=weights.up_before_gate,
+        experts=experts,
+        local_experts=weights.local_experts,
+        top_k=weights.top_k,
+        multiprocessors=multiprocessors(x.device),
+    )
+    return params, workspace
+
+
+def _require_supported(weights: Experts) -> None:
+    require(
+        supports(weights),
+        f"the experts are not FP8 with a hidden size that is a multiple of {_UNIT_COLUMNS}",
+    )
 
 
 def _router_columns(weights: MoeWeights) -> int:
@@ -85,11 +100,10 @@ def _router_parts(tokens: int, weights: MoeWeights, blocks: int) -> int:
     return max((n for n in (2, 4, 8) if steps % n == 0 and n * units <= blocks), default=1)
 
 
-def _workspace_layout(tokens: int, weights: MoeWeights, parts: int) -> list[int]:
+def _workspace_layout(tokens: int, weights: Experts, logits: int) -> list[int]:
     """Where each buffer starts, then the end. The results overwrite the logits."""
     pairs = tokens * (weights.top_k + 1)
     inputs, activations = tokens * weights.up.depth, pairs * weights.down.depth
-    logits = parts * tokens * _router_columns(weights) * _UNIT_COLUMNS
     sizes = (
         (2 + weights.local_experts) * _COUNTER_BYTES,
         4 * weights.local_experts * tokens,

@@ -9,10 +9,10 @@ from vllm_graft.kernels.moe.weights import MoeWeights
 
 
 def grouped_moe_reference(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
-    return moe_reference(x, weights, _project_quantized)
+    return moe_reference(x, weights, project_quantized)
 
 
-def _project_quantized(x: torch.Tensor, weights: Matrix) -> torch.Tensor:
+def project_quantized(x: torch.Tensor, weights: Matrix) -> torch.Tensor:
     groups = x.double().unflatten(-1, (-1, BLOCK))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
     rounded = (groups / scales).to(torch.float8_e4m3fn).double() * scales

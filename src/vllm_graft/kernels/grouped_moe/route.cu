@@ -1,5 +1,7 @@
 // The router's product, then two warps for each token: one chooses its experts and joins their
 // lists, the other quantises it. The product is cut along its depth if that fills more SMs.
+#include <routed.cuh>
+
 #include "block.cuh"
 
 namespace graft::grouped {
@@ -167,6 +169,52 @@ const char* launch_block(const Params& p, void* stream) {
   return error ? error : launch_down(p, stream);
 }
 
+// `block` has no router and no shared expert. Tokens that arrive in FP8 are its inputs.
+struct RoutedParams {
+  Params block;
+  Routed routed;
+};
+
+constexpr int kJoiningWarps = 8;
+
+GRAFT_KERNEL(kJoiningWarps * kWarp, 1) graft_grouped_clear_kernel(const Params p) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  for (int i = threadIdx.x; i < kFirstList + p.local_experts; i += blockDim.x) {
+    p.counters[i].count = 0;
+  }
+}
+
+// A warp joins its token to the lists. If any took it and it is BF16, the warp quantises it.
+GRAFT_KERNEL(kJoiningWarps * kWarp, 4) graft_grouped_join_kernel(const RoutedParams r) {
+  const Params& p = r.block;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int token = blockIdx.x * kJoiningWarps + warp_id(), pair = lane_id() * p.tokens + token;
+  if (token >= p.tokens) return;
+  const auto [expert, weight] = given_choice(p, r.routed, token);
+  if (lane_id() < p.top_k) p.pair_weights[pair] = weight;
+  if (expert >= 0) {
+    p.lists[int64_t{expert} * p.tokens + next_ticket(&p.counters[kFirstList + expert].count)] = pair;
+  }
+  if (__ballot_sync(kAllLanes, expert >= 0) && !r.routed.values) quantize_token(p, token);
+}
+
+const char* launch_routed(const RoutedParams& asked, void* stream) {
+  RoutedParams r = asked;
+  Params& p = r.block;
+  if (p.local_experts > kMaxExperts || p.top_k > kWarp) return "too many experts or choices";
+  if (r.routed.values) p.inputs = {r.routed.values, r.routed.scales};
+  p.shared_gate = p.x;  // For quantize_token() to read. Its logit is dropped.
+  Grid grid = {dim3(1), kJoiningWarps * kWarp, 0, 1, true};
+  const char* error = launch(graft_grouped_clear_kernel, grid, p, stream);
+  grid.blocks = dim3(ceil_div(p.tokens, kJoiningWarps));
+  if (!error) error = launch(graft_grouped_join_kernel, grid, r, stream);
+  if (!error) error = launch_up(p, stream);
+  return error ? error : launch_down(p, stream);
+}
+
 }  // namespace graft::grouped
 
 GRAFT_EXPORT(grouped_moe, graft::grouped::Params, graft::grouped::launch_block)
+GRAFT_EXPORT(grouped_routed, graft::grouped::RoutedParams, graft::grouped::launch_routed)

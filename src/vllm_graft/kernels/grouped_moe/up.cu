@@ -85,9 +85,24 @@ GRAFT_KERNEL(kProductThreads, 1) graft_grouped_up_kernel(const __grid_constant__
   run_products(work);
 }
 
+struct RoutedUpWork : UpWork {
+  GRAFT_DEVICE Unit unit(const ListTiles& tiles, int index) const {
+    return tiles.unit(index, p.width / kBoxRows);
+  }
+};
+
+GRAFT_KERNEL(kProductThreads, 1)
+graft_grouped_routed_up_kernel(const __grid_constant__ RoutedUpWork work) {
+  run_products(work);
+}
+
 const char* launch_up(const Params& p, void* stream) {
   UpWork work = {p};
   const char* error = work.routed.describe(p.up.values, p.local_experts * 2 * p.width, p.hidden);
+  if (!error && p.shared_width == 0) {
+    const RoutedUpWork alone = {work};
+    return launch_products(graft_grouped_routed_up_kernel, alone, p.multiprocessors, stream);
+  }
   if (!error) error = work.shared.describe(p.shared_up.values, 2 * p.shared_width, p.hidden);
   return error ? error : launch_products(graft_grouped_up_kernel, work, p.multiprocessors, stream);
 }

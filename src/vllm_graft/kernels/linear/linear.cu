@@ -1,5 +1,5 @@
 // x times one matrix, or two, for few tokens. The optional second matrix is small and BF16: it rides
-// along to save a launch.
+// along to save a launch. The gated kernel gives silu(gate x) * (up x) from one matrix of both.
 #include <stream.cuh>
 
 namespace graft {
@@ -85,22 +85,63 @@ GRAFT_KERNEL(kStreamThreads, kGroups == 1 ? 3 : 4 / kGroups) graft_linear_kernel
   }
 }
 
-template <int kGroups>
+// The matrix holds `rows` gate rows, then as many up rows. A tile is 8 of each.
+template <int kFormat, int kGroups>
+struct GatedWork : LinearWork<kFormat, kGroups> {
+  GRAFT_DEVICE int first_column(int index) const { return this->first_row(index) / 2; }
+
+  GRAFT_DEVICE Tile tile(int index) const {
+    const int row = first_column(index);
+    const Projection& projection = this->projection;
+    return {projection.matrix, row, row + projection.rows, this->p.depth * kFormat, false};
+  }
+
+  GRAFT_DEVICE void finish(int index, const Totals<kGroups>& totals) const {
+    const int row = threadIdx.x % kHalfRows, own = threadIdx.x / kHalfRows;
+    const int token = this->first_token() + own;
+    if (own >= kGroups * kGroupTokens || token >= this->p.tokens) return;
+    const int64_t at = int64_t{token} * this->projection.rows + first_column(index) + row;
+    static_cast<bf16*>(this->projection.out)[at] =
+        round_to_bf16(silu(totals.at(own, row)) * totals.at(own, row + kHalfRows));
+  }
+};
+
+template <int kFormat, int kGroups>
+GRAFT_KERNEL(kStreamThreads, kGroups == 1 ? 3 : 4 / kGroups) graft_gated_linear_kernel(const LinearParams p) {
+  using Work = GatedWork<kFormat, kGroups>;
+  let_next_kernel_start();
+  const Work work = {{p, p.first, int(blockIdx.x)}};
+  Stream<kFormat, kGroups, Work> stream(work, p.depth, p.stages);
+  const int tiles = ceil_div(p.first.rows / kHalfRows - work.block, p.first.blocks);
+  stream.fetch(tiles);
+  wait_for_earlier_kernels();
+  stream.run(tiles);
+}
+
+template <int kFormat, int kGroups, bool kGated>
+auto linear_kernel_for() {
+  if constexpr (kGated) return graft_gated_linear_kernel<kFormat, kGroups>;
+  else return graft_linear_kernel<kFormat, kGroups>;
+}
+
+template <int kGroups, bool kGated>
 const char* launch_linear_for(const LinearParams& p, void* stream) {
-  const auto kernel = p.first.matrix.scales ? graft_linear_kernel<kFp8, kGroups>
-                                            : graft_linear_kernel<kBf16, kGroups>;
+  const auto kernel = p.first.matrix.scales ? linear_kernel_for<kFp8, kGroups, kGated>()
+                                            : linear_kernel_for<kBf16, kGroups, kGated>();
   const dim3 blocks(p.first.blocks + p.second.blocks, ceil_div(p.tokens, kGroups * kGroupTokens));
   const int shared_bytes = max(stream_shared_bytes<kGroups>(p.stages), p.alone * kSharedLimit / 2);
   return launch(kernel, {blocks, kStreamThreads, shared_bytes}, p, stream);
 }
 
+template <bool kGated>
 const char* launch_linear(const LinearParams& p, void* stream) {
-  return p.groups == 1   ? launch_linear_for<1>(p, stream)
-         : p.groups == 2 ? launch_linear_for<2>(p, stream)
-         : p.groups == 4 ? launch_linear_for<4>(p, stream)
+  return p.groups == 1   ? launch_linear_for<1, kGated>(p, stream)
+         : p.groups == 2 ? launch_linear_for<2, kGated>(p, stream)
+         : p.groups == 4 ? launch_linear_for<4, kGated>(p, stream)
                          : "a block takes 1, 2 or 4 groups of tokens";
 }
 
 }  // namespace graft
 
-GRAFT_EXPORT(linear, graft::LinearParams, graft::launch_linear)
+GRAFT_EXPORT(linear, graft::LinearParams, graft::launch_linear<false>)
+GRAFT_EXPORT(gated_linear, graft::LinearParams, graft::launch_linear<true>)

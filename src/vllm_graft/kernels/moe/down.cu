@@ -18,11 +18,12 @@ struct DownLayout {
         end(plan + plan_bytes(p.max_items)) {}
 };
 
-template <int kFormat>
+template <int kFormat, bool kHasShared>
 GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage, float* results) {
   // The shared expert's items all read the same bytes. First or last, they would leave memory idle.
   const int first = plan.count / 2, after_first = plan.count - first;
   const auto item_at = [&](int index) -> const Item& {
+    if constexpr (!kHasShared) return plan.items()[index];
     return plan.items()[index < after_first ? first + index : index - after_first];
   };
   const auto tile_of = [&](int index) {
@@ -30,7 +31,7 @@ GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage
     const int row = Experts::first_row(expert, p.hidden) + blockIdx.x * kTileRows;
     return Tile{p.down.matrix(expert), row, row + kHalfRows, p.width_of(expert) * kFormat, false};
   };
-  int index = warp_id(), start = 0;
+  int index = warp_id() + (kHasShared ? 0 : shared_items(p.tokens)), start = 0;
   if (index < plan.count) stage.fetch(tile_of(index), start);
   wait_for_earlier_kernels();
 
@@ -61,7 +62,7 @@ GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage
   }
 }
 
-template <int kFormat>
+template <int kFormat, bool kHasShared>
 GRAFT_KERNEL(kMaxDownWarps * kWarp, 1) graft_moe_down_kernel(const MoeParams p) {
   let_next_kernel_start();
   const int choices = p.top_k + 1;
@@ -75,7 +76,7 @@ GRAFT_KERNEL(kMaxDownWarps * kWarp, 1) graft_moe_down_kernel(const MoeParams p) 
   copy_routing(pair_weights, p.pair_weights, p.tokens * choices * sizeof(float));
   __syncthreads();
 
-  project_items<kFormat>(p, *plan, stage, results);
+  project_items<kFormat, kHasShared>(p, *plan, stage, results);
   __syncthreads();
 
 #pragma unroll 1
@@ -91,12 +92,17 @@ GRAFT_KERNEL(kMaxDownWarps * kWarp, 1) graft_moe_down_kernel(const MoeParams p) 
   }
 }
 
+template <bool kHasShared>
+auto down_kernel_for(const MoeParams& p) {
+  return p.down.routed.scales ? graft_moe_down_kernel<kFp8, kHasShared>
+                              : graft_moe_down_kernel<kBf16, kHasShared>;
+}
+
 const char* launch_down(const MoeParams& asked, void* stream) {
   MoeParams p = asked;
   p.down_warps = min(p.down_warps, kMaxDownWarps);
   while (DownLayout(p).end > kSharedLimit) --p.down_warps;
-  const auto kernel =
-      p.down.routed.scales ? graft_moe_down_kernel<kFp8> : graft_moe_down_kernel<kBf16>;
+  const auto kernel = p.shared_width ? down_kernel_for<true>(p) : down_kernel_for<false>(p);
   const Grid grid = {dim3(p.hidden / kTileRows), p.down_warps * kWarp, DownLayout(p).end};
   return launch(kernel, grid, p, stream);
 }

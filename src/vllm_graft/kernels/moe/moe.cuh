@@ -56,7 +56,7 @@ struct MoeParams {
   int tokens;
   int hidden;
   int width;
-  int shared_width;    // At most `width`: expert parallelism shards only the shared expert.
+  int shared_width;    // At most `width`, as expert parallelism shards only this one. May be 0.
   int up_before_gate;  // The order of a routed expert's two halves.
   int interleaved;     // Whether they alternate in runs of 32 rows.
   int experts;
@@ -80,5 +80,8 @@ GRAFT_DEVICE void copy_routing(void* to, const void* from, int bytes) {
     static_cast<int*>(to)[word] = load_from_l2(static_cast<const int*>(from) + word);
   }
 }
+
+const char* launch_up(const MoeParams& p, void* stream);
+const char* launch_down(const MoeParams& p, void* stream);
 
 }  // namespace graft

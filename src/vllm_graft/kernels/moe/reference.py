@@ -6,7 +6,7 @@ import torch
 
 from vllm_graft.kernels.linear.reference import linear_reference
 from vllm_graft.kernels.matrix import Matrix
-from vllm_graft.kernels.moe.weights import RUN_ROWS, MoeWeights
+from vllm_graft.kernels.moe.weights import RUN_ROWS, Experts, MoeWeights
 
 Projection = Callable[[torch.Tensor, Matrix], torch.Tensor]
 
@@ -16,17 +16,26 @@ def moe_reference(
 ) -> torch.Tensor:
     """This rank's part of the block's output: its routed experts, and its shared shard."""
     logits, chosen = linear_reference(x, weights.router).topk(weights.top_k)
-    shares = logits.softmax(-1)
-    if weights.expert_map is not None:
-        chosen = weights.expert_map[chosen]
-
     shared = _expert(project, x, weights.shared_up, weights.shared_down)
-    out = linear_reference(x, weights.shared_gate).sigmoid() * shared
+    routed = routed_sum(x, chosen, logits.softmax(-1), weights, project)
+    return linear_reference(x, weights.shared_gate).sigmoid() * shared + routed
+
+
+def routed_sum(
+    x: torch.Tensor,
+    chosen: torch.Tensor,
+    shares: torch.Tensor,
+    weights: Experts,
+    project: Projection,
+) -> torch.Tensor:
+    if weights.expert_map is not None:
+        chosen = weights.expert_map[chosen].where(chosen >= 0, -1)
+    out = torch.zeros_like(x, dtype=torch.float64)
     for expert in chosen[(chosen >= 0) & (chosen < weights.local_experts)].unique().tolist():
         tokens, choices = torch.where(chosen == expert)
         up, down = weights.up.expert(expert), weights.down.expert(expert)
         routed = _expert(project, x[tokens], up, down, weights.up_before_gate, weights.interleaved)
-        out[tokens] += shares[tokens, choices, None] * routed
+        out.index_add_(0, tokens, shares[tokens, choices, None] * routed)
     return out
 
 

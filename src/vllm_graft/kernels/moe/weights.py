@@ -1,6 +1,7 @@
 """The weights of one MoE block, or of one rank's shard of it, and the shapes that we support."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -10,6 +11,25 @@ from vllm_graft.kernels.matrix import Matrix
 MAX_EXPERTS = 512
 MAX_TOP_K = 16
 RUN_ROWS = 32
+
+
+class Experts(Protocol):
+    """What a whole block shares with the routed experts alone."""
+
+    @property
+    def up(self) -> Matrix: ...
+    @property
+    def down(self) -> Matrix: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def expert_map(self) -> torch.Tensor | None: ...
+    @property
+    def up_before_gate(self) -> bool: ...
+    @property
+    def interleaved(self) -> bool: ...
+    @property
+    def local_experts(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -45,21 +65,25 @@ class MoeWeights:
             len({matrix.is_fp8 for matrix in projections}) == 1,
             "the experts mix FP8 and BF16 weights",
         )
-        require(not (self.interleaved and self.up.is_fp8), "FP8 experts are interleaved")
         require(shared <= width, "the shared expert is wider than a routed one")
-        require(experts <= MAX_EXPERTS, f"there are over {MAX_EXPERTS} experts")
-        require(
-            1 <= self.top_k <= min(MAX_TOP_K, experts),
-            f"a token does not choose 1 to {min(MAX_TOP_K, experts)} experts",
-        )
-        if self.expert_map is None:
-            require(local == experts, "experts are missing, and there is no expert map")
-        else:
-            require(
-                is_dense(self.expert_map, torch.int32, experts),
-                "the expert map is not one int32 per expert",
-            )
+        check_routed(self, experts)
 
     @property
     def local_experts(self) -> int:
         return int(self.up.values.shape[0])
+
+
+def check_routed(weights: Experts, experts: int) -> None:
+    require(not (weights.interleaved and weights.up.is_fp8), "FP8 experts are interleaved")
+    require(experts <= MAX_EXPERTS, f"there are over {MAX_EXPERTS} experts")
+    require(
+        1 <= weights.top_k <= min(MAX_TOP_K, experts),
+        f"a token does not choose 1 to {min(MAX_TOP_K, experts)} experts",
+    )
+    if weights.expert_map is None:
+        require(weights.local_experts == experts, "experts are missing, and there is no expert map")
+    else:
+        require(
+            is_dense(weights.expert_map, torch.int32, experts),
+            "the expert map is not one int32 per expert",
+        )

@@ -1,0 +1,74 @@
+"""What has been timed for single shapes: the batches that ours win, and their launch settings.
+
+`python -m benchmarks tune --models` and `routed` write a table for each card. For each batch of a
+shape it holds the settings that differ from `Settings()`, or null where stock's kernel is to run.
+A shape that is not in the table is ours, with the card's common settings.
+"""
+
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import torch
+
+from vllm_graft.kernels.settings import TABLES, Settings, card_name
+
+Batches = dict[int, Settings | None]
+
+
+def table_path(folder: Path, device: torch.device) -> Path:
+    return folder / f"{card_name(device)}-shapes.json"
+
+
+def name_of(kind: str, is_fp8: bool, *sizes: int) -> str:
+    return f"{'fp8' if is_fp8 else 'bf16'} {kind}, {' x '.join(map(str, sizes))}"
+
+
+def settings_of(device: torch.device, name: str, tokens: int) -> Settings | None:
+    """Those of the nearest timed batch at or above this one."""
+    batches = _table(device).get(name)
+    return batches[_around(batches, tokens)[1]] if batches else None
+
+
+def is_ours(device: torch.device, name: str, tokens: int) -> bool:
+    """A batch between two timed ones is ours if both are."""
+    batches = _table(device).get(name)
+    return not batches or all(batches[batch] for batch in _around(batches, tokens))
+
+
+def describe(device: torch.device, name: str, most_tokens: int | None) -> str | None:
+    """Our batches, for the log. None if stock keeps none of those that we support."""
+    batches = _table(device).get(name, {})
+    if all(batches.values()):
+        return None
+    runs = []
+    for wins, run in itertools.groupby(batches, lambda batch: batches[batch] is not None):
+        counts = list(run)
+        first = 1 if counts[0] == min(batches) else counts[0]
+        last = most_tokens if counts[-1] == max(batches) else counts[-1]
+        if wins:
+            runs.append(
+                f"{first}" + ("" if last == first else f" to {last}" if last else " or more")
+            )
+    if not runs:
+        return "for no batch: stock's kernel was timed at least as fast"
+    return f"for {', '.join(runs)} tokens; stock's kernel keeps the other batches"
+
+
+def _around(batches: Batches, tokens: int) -> tuple[int, int]:
+    below = max((batch for batch in batches if batch <= tokens), default=min(batches))
+    return below, min((batch for batch in batches if batch >= tokens), default=max(batches))
+
+
+@functools.cache
+def _table(device: torch.device) -> dict[str, Batches]:
+    path = table_path(TABLES, device)
+    table = json.loads(path.read_text()) if path.exists() else {}
+    return {
+        name: {
+            int(batch): None if rows[batch] is None else Settings(**rows[batch])
+            for batch in sorted(rows, key=int)
+        }
+        for name, rows in table.items()
+    }
