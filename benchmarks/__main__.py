@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
+from benchmarks import models, report
 from benchmarks.steps import SWEEP, decode, sweep
 from benchmarks.usage import require_hopper, stock_site
 from scripts.harness.engine import run_job
@@ -54,9 +54,37 @@ def accuracy(options: argparse.Namespace) -> dict[str, Any]:
 def tune(options: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.tune import tune
 
+    if options.models:
+        return _tune_shards(options)
     path = tune(_TABLES)
     print(f"wrote {path}")
     return {"settings": json.loads(path.read_text())}
+
+
+def _tune_shards(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks import contest, shards
+
+    is_fp8, batches = options.weights == "fp8", options.tokens or shards.TOKENS
+    layers = dict.fromkeys(
+        layer
+        for sizes in options.models
+        for ranks in options.ranks or [1]
+        for layer in shards.shard_layers(sizes, ranks)
+    )
+    runs = (shards.measure_layer(layer, is_fp8, batches) for layer in layers)
+    return {"shapes": contest.keep(runs, contest.COLUMNS, _TABLES)}
+
+
+def routed(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks import contest, routed
+
+    is_fp8, batches = options.weights == "fp8", options.tokens or routed.TOKENS
+    runs = (
+        routed.measure_routed(sizes, ranks, is_fp8, batches)
+        for sizes in options.models or [models.MODELS["35B-A3B"]]
+        for ranks in options.ranks or routed.RANKS
+    )
+    return {"shapes": contest.keep(runs, contest.COLUMNS | {"Sent by a rank": "{sent}"}, _TABLES)}
 
 
 def takeover(options: argparse.Namespace) -> dict[str, Any]:
@@ -111,6 +139,7 @@ _COMMANDS = {
         experts,
         prefill,
         ring,
+        routed,
         sampling,
         tune,
         takeover,
@@ -133,7 +162,9 @@ def _parse() -> argparse.Namespace:
         "experts: the MoE block at large batch; prefill: a gated-delta layer's prefill; "
         "ring: its decode step, with and without a ring; "
         "sampling: from the logits to the tokens; "
-        "tune: rewrite this card's launch settings; takeover: rewrite its table of the BF16 "
+        "routed: one expert-parallel rank's share, and record where ours win; "
+        "tune: rewrite this card's launch settings, or with --models, time and tune each large "
+        "layer of those and record where ours win; takeover: rewrite its table of the BF16 "
         "batches that we take from FlashInfer. `start`, given first, times the first start.",
     )
     add("--weights", choices=["fp8", "bf16"], default="fp8")
@@ -144,6 +175,7 @@ def _parse() -> argparse.Namespace:
     add("--prefills", type=int, nargs="+", default=[], metavar="N", help="prompt lengths to time")
     add("--lengths", type=int, nargs="+", default=[16], metavar="N", help="of the ring")
     add("--strands", type=int, nargs="+", default=[], metavar="N", help="ring: blocks for a head")
+    models.add_arguments(parser)
     add("--traces", type=int, nargs="+", default=[], metavar="N", help="profile these batches")
     add("--chart", type=Path, metavar="FILE", help="also draw the steps, as SVG")
     add("--kernels", action="store_true", help="also time each kernel")
@@ -160,6 +192,7 @@ def _parse() -> argparse.Namespace:
         or options.drafts < 0
     ):
         parser.error("batches and lengths must be positive, and drafts must not be negative")
+    models.check_arguments(parser, options)
     if options.kernels and options.drafts:
         parser.error("--kernels takes no drafts")
     if not set(options.traces) <= set(SWEEP if options.command == "sweep" else options.batches):

@@ -6,29 +6,22 @@ Neighbouring kernels overlap, so a setting is judged by the time of whole decode
 import dataclasses
 import itertools
 import json
-import math
 from pathlib import Path
 
 import torch
 
+from benchmarks.contest import Choices, improve
 from scripts.harness import inputs
 from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
 from vllm_graft.kernels.gated_delta.layer import Requests
-from vllm_graft.kernels.library import LaunchError
 from vllm_graft.kernels.linear.launcher import linear
 from vllm_graft.kernels.moe.launcher import moe
 from vllm_graft.kernels.norm.launcher import add_norm
 from vllm_graft.kernels.settings import Settings, card_name, tuned
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
-CHOICES = {
-    "tall_groups": (1, 2, 4),
-    "short_groups": (1, 2, 4),
-    "tall_stages": (2, 3, 4),
-    "tall_alone": (False, True),
-    "short_stages": (2, 4),
-    "short_alone": (False, True),
+BLOCK_CHOICES: Choices = {
     "up_blocks": (2, 3, 6, 12, 24, 48, 96),
     "up_stages": (1, 2, 3),
     "up_copies_plan": (False, True),
@@ -36,9 +29,17 @@ CHOICES = {
     "down_warps": (9, 12, 16),
     "guessed_mib": (0, 8, 16, 24),
 }
+CHOICES: Choices = {
+    "tall_groups": (1, 2, 4),
+    "short_groups": (1, 2, 4),
+    "tall_stages": (2, 3, 4),
+    "tall_alone": (False, True),
+    "short_stages": (2, 4),
+    "short_alone": (False, True),
+    **BLOCK_CHOICES,
+}
 _LAYERS = 4
 _STATES = 32  # At least so many are in use, as in the real model, so that L2 cannot keep them.
-_REAL_GAIN = 0.997  # A smaller one is noise.
 
 
 class Layer:
@@ -79,29 +80,17 @@ def layer_microseconds(layers: list[Layer], tokens: torch.Tensor, settings: Sett
 
 
 def descend(layers: list[Layer], batch: int, start: Settings) -> tuple[Settings, float]:
-    """Improves one setting at a time, twice over. Returns the best, and its us per layer."""
+    """The best settings, and their us per layer."""
     tokens = inputs.activations(layers[0].norm.device, batch, 2048)
-    times: dict[Settings, float] = {}
-
-    def time_of(settings: Settings) -> float:
-        if settings not in times:
-            try:
-                times[settings] = layer_microseconds(layers, tokens, settings)
-            except LaunchError:  # The stages do not fit in shared memory.
-                times[settings] = math.inf
-        return times[settings]
-
     # Many short blocks pay off only together with these, so no single change would lead there.
     short_blocks = dataclasses.replace(
         start, up_blocks=min(3 * batch, 48), up_stages=2, up_copies_plan=False
     )
-    best = min(start, short_blocks, key=time_of)
-    for name, values in 2 * list(CHOICES.items()):
-        for value in values:
-            candidate = dataclasses.replace(best, **{name: value})
-            if time_of(candidate) < _REAL_GAIN * time_of(best):
-                best = candidate
-    return best, time_of(best)
+    return improve(
+        lambda settings: layer_microseconds(layers, tokens, settings),
+        (start, short_blocks),
+        CHOICES,
+    )
 
 
 def tune(folder: Path) -> Path:
