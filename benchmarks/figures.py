@@ -27,7 +27,7 @@ class Figure:
             ]
             for row in self.rows
         )
-        source = f"Measured on {self.hardware}, with {self.software}: `{self.command}`"
+        source = f"Measured on {self.hardware} ({self.software}) by `{self.command}`."
         return f"{table(list(self.columns), cells)}\n{source}\n"
 
 

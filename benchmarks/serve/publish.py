@@ -59,7 +59,7 @@ def chart(results: Results) -> str:
     }
     cards = sorted({server["card"] for server in results.servers if server["rows"]})
     title = f"Output tokens a second over HTTP, on one {' or '.join(cards)}"
-    return bar_chart(title + ". Each row has its own scale." * is_compared, groups, 200)
+    return bar_chart(title + ". Each row has its own scale." * is_compared, groups, 215)
 
 
 def headline(results: Results) -> str:

@@ -26,12 +26,6 @@ def test_gated_delta_layer_offers_its_calls():
     assert QwenGatedDeltaNetAttention.forward_cuda(Layer(), "x") == "ours(x)"
 
 
-def test_model_runner_offers_its_steps():
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-    assert hasattr(GPUModelRunner, "graft_replay")
-
-
 def test_loading_a_model_says_why_stock_code_runs(monkeypatch, caplog):
     import torch
     from vllm.config import ModelConfig

@@ -1,6 +1,9 @@
 """Step replay: when it records, plays and stands aside; and on a GPU, that it changes nothing."""
 
 import dataclasses
+import functools
+import inspect
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -36,10 +39,8 @@ class Machine:
         import numpy as np
         import torch
 
-        from vllm_graft.adapters.replay import StepReplay
-
         self.log, self.prefilling, self.graphs, self.recordable = [], False, 1, True
-        self.replay, self.recoveries = StepReplay(self, ranks), 0
+        self.ranks, self.recoveries = ranks, 0
         self.speculator = self.output_copy_stream = None
         self.sampler = SimpleNamespace()
         self.draft_tokens_handler = SimpleNamespace(begin_step=lambda step: None)
@@ -55,13 +56,18 @@ class Machine:
         stream = SimpleNamespace(wait_stream=lambda other: None)
         monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
 
+    @functools.cached_property
+    def replay(self):
+        from vllm_graft.adapters.replay import StepReplay
+
+        return StepReplay(self, self.ranks)
+
     def update_requests(self, step):
         self.req_states.num_computed_tokens_np += 1
 
     def execute_model(self, step, intermediate_tensors=None, dummy_run=False):
-        from vllm_graft.adapters.tape import Recorder
-
-        Recorder.vllm_graphs_launched += self.graphs
+        if tape := sys.modules.get("vllm_graft.adapters.tape"):  # Stock vLLM has none.
+            tape.Recorder.vllm_graphs_launched += self.graphs
         self.batch.has_prefill = self.prefilling
         self.execute_model_state = SimpleNamespace(input_batch=self.batch)
         self.log.append("s")
@@ -90,6 +96,34 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     return Machine(monkeypatch)
+
+
+def test_vllms_runner_stops_running_its_python_for_equal_steps(monkeypatch):
+    """The override's proof, through vLLM's class. The two methods' own bodies need a GPU."""
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    bodies = {
+        "capture_model": lambda self, *, profile_only: 0,
+        "execute_model": lambda self, step, *args: self.execute_model(step),
+    }
+    for name, body in bodies.items():
+        stock = inspect.unwrap(getattr(GPUModelRunner, name))
+        monkeypatch.setattr(stock, "__code__", body.__code__)
+        monkeypatch.setattr(stock, "__defaults__", None)
+    machine = Machine(monkeypatch)
+    machine.vllm_config, machine.vocab_size = VllmConfig(), 8
+    if replay := sys.modules.get("vllm_graft.adapters.replay"):
+        for check in ("binding.check_machine", "binding.check_config", "steady.check_runner"):
+            monkeypatch.setattr(f"vllm_graft.adapters.{check}", lambda *_: None)
+        monkeypatch.setattr(replay.Recorder, "__init__", lambda *_: None)
+        monkeypatch.setattr(replay.Recorder, "record", lambda _, call: machine.record(call))
+        monkeypatch.setattr(replay, "report_ready", lambda *_: None)
+
+    GPUModelRunner.capture_model(machine)
+    for step in [*[decode_step()] * 7, decode_step(finished_req_ids={"b"})]:
+        GPUModelRunner.execute_model(machine, step, None)
+    assert "".join(machine.log) == "ssssRppps"
 
 
 def test_equal_steps_are_recorded_once_and_played(machine):

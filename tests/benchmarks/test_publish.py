@@ -53,7 +53,7 @@ def test_a_figure_comes_with_its_source_and_an_edit_to_it_is_found(tmp_path):
     assert publish.stale_files(tmp_path)[readme].splitlines()[3:6] == [
         "| 2.50 |    |",
         "",
-        "Measured on a card, with a release: `make it`",
+        "Measured on a card (a release) by `make it`.",
     ]
     readme.write_text("<!-- figure: other -->\n<!-- figure: end -->\n")
     with pytest.raises(ValueError, match="no table other: choose from step"):

@@ -4,7 +4,7 @@
 # Kind: feature
 # Releases: >=0.35.0
 # Upstream: none; the replay is this kit's own
-# Proof: tests/adapters/test_attachment.py::test_model_runner_offers_its_steps
+# Proof: tests/adapters/test_replay.py::test_vllms_runner_stops_running_its_python_for_equal_steps
 from vllm._graft import run_stock
 from vllm._graft.kernels import attach
 
