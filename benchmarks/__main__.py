@@ -158,6 +158,7 @@ def _parse() -> argparse.Namespace:
         help="decode (default): a step of all 40 layers; sweep: the same for batches up to 256, "
         "an 8k context and skewed routing; serve: real traffic over HTTP (see `serve --help`), or "
         "with --batches, `vllm bench serve`; "
+        "draft_head, given first: the choice of a draft (see `draft_head --help`); "
         "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
         "experts: the MoE block at large batch; prefill: a gated-delta layer's prefill; "
         "ring: its decode step, with and without a ring; "
@@ -202,7 +203,8 @@ def _parse() -> argparse.Namespace:
 
 def main() -> None:
     has_batches = any(word.startswith("--batch") for word in sys.argv)
-    if sys.argv[1:2] == ["start"] or (sys.argv[1:2] == ["serve"] and not has_batches):
+    own_options = ["start", "draft_head"] if has_batches else ["start", "draft_head", "serve"]
+    if sys.argv[1:] and sys.argv[1] in own_options:
         runpy.run_module(f"benchmarks.{sys.argv.pop(1)}", run_name="__main__")  # With its options.
         return
     options = _parse()

@@ -26,6 +26,8 @@ def _refill(runner: Any, skewed: bool) -> None:
     drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
     for owner in filter(None, (drafter, runner)):
         geometry.refill(owner.model, skewed)
+    if hasattr(runner, "on_target_weights_replaced"):  # The drafter may hold a copy of the head.
+        runner.on_target_weights_replaced()
     torch.cuda.empty_cache()
 
 

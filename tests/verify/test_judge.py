@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from vllm_graft.verify.judge import compare
+from vllm_graft.verify.judge import compare, compare_drafts
 
 
 def noisy(values, size, draw):
@@ -41,3 +41,11 @@ def test_rounding_is_allowed_where_stock_agrees_with_itself_exactly():
     exact = [-1.0] * 100
     assert compare(exact, exact, [-1.0001] * 100).verdict == "agrees"
     assert compare(exact, exact, [-1.01] * 100).verdict == "differs"
+
+
+@pytest.mark.parametrize(
+    ("checked", "missed", "verdict"),
+    [(100, 2, "agrees"), (100, 10, "differs"), (100_000, 500, "agrees"), (100_000, 700, "differs")],
+)
+def test_drafts_may_miss_one_token_in_200_and_what_chance_adds(checked, missed, verdict):
+    assert compare_drafts(checked, missed).verdict == verdict

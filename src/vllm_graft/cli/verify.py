@@ -17,6 +17,7 @@ from vllm_graft.verify.sides import Row, Sides
 
 _HINTS = {
     "differs": "serve with VLLM_GRAFT_KERNELS=0, and report this table with the model's name",
+    "drafts differ": "take draft-head out of VLLM_GRAFT_TRIALS: too many drafts would be rejected",
     "unknown": "stock vLLM gives values that are not finite on this model: check the checkpoint",
 }
 
@@ -43,6 +44,8 @@ def verify(args: Namespace, output: Output) -> int:
         output.line(describe_outcome(outcome), DIM)
     _print_table(output, rows)
     verdicts = {row.comparison.verdict for row in rows}
+    if any(row.drafts and row.drafts.verdict == "differs" for row in rows):
+        verdicts.add("drafts differ")
     ok = verdicts == {"agrees"}
     output.data(
         summary(install, None, ok=ok)
@@ -85,3 +88,7 @@ def _print_table(output: Output, rows: list[Row]) -> None:
         )
         style = GREEN if result.verdict == "agrees" else RED
         output.row(result.verdict, style, f"{text}  {row.our_speed / row.stock_speed:.2f}x")
+        if drafts := row.drafts:
+            same = f"{drafts.checked - drafts.missed:,} of {drafts.checked:,}"
+            style = GREEN if drafts.verdict == "agrees" else RED
+            output.row(drafts.verdict, style, f"{cells(row.batch)}  {same} drafts are stock's")

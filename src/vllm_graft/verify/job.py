@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from vllm_graft.verify import forcing
+from vllm_graft.verify import drafts, forcing
 
 _MIN_REQUESTS = 8
 _RANDOM_PROMPT_TOKENS = 16
@@ -31,6 +31,12 @@ class Extension:
     def graft_stop_forcing_tokens(self) -> None:
         forcing.stop(self.model_runner)
 
+    def graft_start_checking_drafts(self) -> bool:
+        return drafts.start(getattr(self.model_runner, "speculator", None))
+
+    def graft_finish_checking_drafts(self) -> list[int]:
+        return drafts.finish(self.model_runner.speculator)
+
 
 def lead(task: dict[str, Any]) -> dict[str, Any]:
     """With our kernels: decodes freely, exactly as a server does."""
@@ -39,6 +45,8 @@ def lead(task: dict[str, Any]) -> dict[str, Any]:
     if not any(outcome["in_use"] or outcome.get("ready") for outcome in kernels):
         return {"kernels": kernels, "runs": []}
     runs = decode_freely(engine, task)
+    for run in runs:
+        run["drafts"] = check_drafts(engine, run, task["tokens"])
     return {"kernels": engine.collective_rpc("graft_kernel_outcomes")[0], "runs": runs}
 
 
@@ -58,6 +66,16 @@ def decode_freely(engine: Any, task: dict[str, Any]) -> list[dict[str, Any]]:
             }
         )
     return runs
+
+
+def check_drafts(engine: Any, run: dict[str, Any], tokens: int) -> list[int] | None:
+    """In a run of its own, so that it costs the timed one nothing."""
+    if not any(engine.collective_rpc("graft_start_checking_drafts")):
+        return None
+    options = [{"seed": seed} for seed in range(len(run["prompts"]))]
+    _generate(engine, run["prompts"], run["batch"], tokens, options)
+    counts: list[int] = engine.collective_rpc("graft_finish_checking_drafts")[-1]
+    return counts
 
 
 def follow(task: dict[str, Any]) -> dict[str, Any]:

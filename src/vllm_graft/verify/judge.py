@@ -12,6 +12,7 @@ from dataclasses import dataclass
 _RATIO = 1.5
 _SLACK = 0.001  # For a model on which stock agrees with itself exactly.
 _STANDARD_ERRORS = 4
+_MISSED_DRAFTS = 0.005  # The share in which a cheaper head may miss the exact one's token.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,21 @@ def compare(prompt: Sequence[float], stock: Sequence[float], ours: Sequence[floa
     chance = _STANDARD_ERRORS * statistics.pstdev(stock_gaps) / math.sqrt(len(prompt))
     verdict = "differs" if our_gap > _RATIO * stock_gap + chance + _SLACK else "agrees"
     return Comparison(len(prompt), stock_gap, our_gap, verdict)
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Of so many drafts, `missed` were not the exact head's token."""
+
+    checked: int
+    missed: int
+    verdict: str  # agrees or differs.
+
+
+def compare_drafts(checked: int, missed: int) -> Drafts:
+    expected = _MISSED_DRAFTS * checked
+    allowed = expected + _STANDARD_ERRORS * math.sqrt(expected)
+    return Drafts(checked, missed, "differs" if missed > allowed else "agrees")
 
 
 def _finite_mean(values: Sequence[float]) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_graft.child import process_group, python_code, vllm_environment
 from vllm_graft.errors import refusal
-from vllm_graft.verify.judge import Comparison, compare
+from vllm_graft.verify.judge import Comparison, Drafts, compare, compare_drafts
 
 _LOG_LINES = 15
 
@@ -22,6 +22,7 @@ class Row:
     comparison: Comparison
     stock_speed: float  # Tokens per second.
     our_speed: float
+    drafts: Drafts | None  # Where our draft-head kernel runs.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Sides:
                 compare(stock["read"], stock["decoded"], ours["decoded"]),
                 stock["speed"],
                 ours["speed"],
+                compare_drafts(*ours["drafts"]) if ours.get("drafts") else None,
             )
             for ours, stock in zip(runs, followed, strict=True)
         ]

@@ -332,4 +332,18 @@ inline void mma_bf16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   emulator::mma(sum, a, b0, b1, [](uint32_t pair, int half) { return bf16_half(pair, half); });
 }
 
+// Here lane 4 * g + t holds depths 4t to 4t + 3 and 4t + 16 to 4t + 19.
+inline void mma_int8(int (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  const emulator::Offer* offers = emulator::exchange({a.x, a.y, a.z, a.w, b0, b1});
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int column = lane % 4 * 2 + i % 2;
+    for (int k = 0; k < 32; ++k) {
+      const int holder = k % 16 / 4, shift = k % 4 * 8;
+      sum[i] += int8_t(offers[lane / 4 * 4 + holder].words[i / 2 + k / 16 * 2] >> shift) *
+                int8_t(offers[column * 4 + holder].words[4 + k / 16] >> shift);
+    }
+  }
+}
+
 }  // namespace graft

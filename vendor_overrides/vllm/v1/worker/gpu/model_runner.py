@@ -1,6 +1,7 @@
 # Description: Replay the work around a small decode step from CUDA graphs
 #  Stock launches it from Python on every step, which takes longer than our kernels do. The
-#  sampler also moves to our kernel, and its settings from host memory to the GPU's.
+#  sampler also moves to our kernel, and its settings from host memory to the GPU's. On trial,
+#  MTP drafts come from a 4-bit copy of the vocabulary head.
 # Kind: feature
 # Releases: >=0.35.0
 # Upstream: none; the replay is this kit's own
@@ -12,3 +13,4 @@ run_stock(globals())
 attach("replay", globals())
 attach("sampling", globals())
 attach("head_start", globals())
+attach("draft_head", globals())

@@ -1,0 +1,1 @@
+"""The draft-head kernel: its speed, and how often it finds the exact token."""
