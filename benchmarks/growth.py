@@ -4,15 +4,19 @@ import argparse
 import difflib
 import sys
 import tempfile
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.check_speed import graft
 from benchmarks.report import table
+from scripts.harness.stubs import with_runtime_symbols
 from vllm_graft.install.record import Record
 
 FACTOR, TARGET = 10, 12
 COMMANDS = ("pin", "apply", "apply", "status", "status --all", "revert")
+AUTHORING = ("check", "check, conflicts", "rebase", "add --from", "capture")
 
 Files = dict[str, str]
 
@@ -83,22 +87,87 @@ def measure(shape: Callable[[int], tuple[Files, Files]], count: int) -> list[flo
         return [graft(*words.split(), "--kit", kit, "--site", site)[2] for words in COMMANDS]
 
 
+def function(number: int, first: int = 0, last: int = 0) -> str:
+    """Its first and last values are far enough apart to merge, and near enough to be context."""
+    return f"def compute_{number}():\n    a = {first}\n    b = a\n    return b + {last}\n"
+
+
+def write_wheel(folder: Path, version: str, files: Files) -> Path:
+    info = {f"vllm-{version}.dist-info/METADATA": f"Name: vllm\nVersion: {version}\n"}
+    with zipfile.ZipFile(path := folder / f"vllm-{version}-py3-none-any.whl", "w") as wheel:
+        for name, text in (files | info).items():
+            wheel.writestr(name, text)
+    return path
+
+
+def measure_authoring(layout: str, count: int) -> list[float]:
+    """The same for the commands that compare releases. Each starts from a fresh kit."""
+    paths = [f"vllm/m{n}.py" for n in range(count)]
+
+    def files(first: int = 0, last: int = 0) -> Files:
+        own = {path: function(n, first, last) for n, path in enumerate(paths)}
+        return with_runtime_symbols(own | {"vllm/__init__.py": ""})
+
+    stock, fixed = files(), files(last=1)
+    edits = [diff(path, stock[path], fixed[path]) for path in paths]
+    diffs = ["".join(edits)] if layout == "one diff" else edits
+    with tempfile.TemporaryDirectory() as name:
+        folder, seconds = Path(name), []
+        old = write_wheel(folder, "1.0.0", stock)
+        drifted = write_wheel(folder, "1.1.0", files(first=1))
+        conflicting = write_wheel(folder, "1.2.0", files(last=2))
+        write_site(site := folder / "site", stock)
+        write(site, fixed)
+        write(folder, {"all.patch": "".join(edits)})
+        commands: list[tuple[list[str | Path], list[str]]] = [
+            (["check", drifted, "--from", old], diffs),
+            (["check", conflicting, "--from", old], diffs),
+            (["rebase", drifted, "--from", old], diffs),
+            (["add", folder / "all.patch", "--release", drifted, "--from", old], []),
+            (["capture", "edits", "--wheel", old], []),
+        ]
+        for number, (words, held) in enumerate(commands):
+            kit = folder / f"kit{number}"
+            (kit / "patches" / ("1.0.0" if held else "")).mkdir(parents=True)
+            write(kit, {f"patches/{n:05}.patch": text for n, text in enumerate(held)})
+            seconds.append(graft(*words, "--kit", kit, "--site", site)[2])
+        return seconds
+
+
+def compare(
+    run: Callable[[Any, int], list[float]],
+    cases: dict[str, Any],
+    size: int,
+    commands: Sequence[str],
+) -> float:
+    """Prints a table, and returns its largest ratio."""
+    rows, worst = [], 0.0
+    for name, case in cases.items():
+        pairs = list(zip(run(case, size), run(case, size * FACTOR), strict=True))
+        worst = max(worst, *(after / before for before, after in pairs))
+        rows.append([name, *(f"{after:.2f} s, {after / before:.1f}x" for before, after in pairs)])
+    print(table([f"{size * FACTOR:,}", *commands], rows), flush=True)
+    return worst
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
     parser.add_argument("--size", type=int, default=1000, help="of the smaller kit (default: 1000)")
+    parser.add_argument(
+        "--merges", type=int, default=100, help="the same where files are merged (default: 100)"
+    )
     options = parser.parse_args()
-    if options.size < 1:
-        parser.error("--size must be at least 1")
-    measure(new_files, 1)  # Compiles graft's own bytecode.
-    rows, worst = [], 0.0
-    for shape in SHAPES:
-        small, large = (measure(shape, options.size * factor) for factor in (1, FACTOR))
-        pairs = list(zip(small, large, strict=True))
-        worst = max(worst, *(after / before for before, after in pairs))
-        cells = (f"{after:.2f} s, {after / before:.1f}x" for before, after in pairs)
-        rows.append([shape.__name__.replace("_", " "), *cells])
-    print(table([f"{options.size * FACTOR:,}", *COMMANDS], rows))
-    print(f"\n{FACTOR} times the input takes {worst:.1f} times the CPU (target: at most {TARGET})")
+    if min(options.size, options.merges) < 1:
+        parser.error("--size and --merges must be at least 1")
+    measure(new_files, 1)  # These compile graft's own bytecode.
+    measure_authoring("one diff", 1)
+    shapes = {shape.__name__.replace("_", " "): shape for shape in SHAPES}
+    layouts = {layout: layout for layout in ("one diff", "a diff for each file")}
+    worst = max(
+        compare(measure, shapes, options.size, COMMANDS),
+        compare(measure_authoring, layouts, options.merges, AUTHORING),
+    )
+    print(f"{FACTOR} times the input takes {worst:.1f} times the CPU (target: at most {TARGET})")
     return 0 if worst <= TARGET else 1
 
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.install.sites import copy_real_wheel, fingerprint, write_wheel
+from scripts.harness.stubs import with_runtime_symbols
+from tests.install.sites import STOCK, copy_real_wheel, fingerprint, write_wheel
 from tests.kit.builders import unified, write_files
 from tests.stage.checkout import ROOT, run
-from tests.symbols.stubs import with_runtime_symbols
 from vllm_graft.kernels.build import library_name
 
 SCRIPT = ROOT / "scripts/patch_ops.sh"
@@ -36,7 +36,7 @@ def kit_adding(folder, source):
 @pytest.fixture
 def small_site(tmp_path):
     """For failures, where real vLLM would only make the test slower."""
-    return write_wheel(tmp_path / "site", files=with_runtime_symbols())
+    return write_wheel(tmp_path / "site", files=with_runtime_symbols(STOCK))
 
 
 @pytest.fixture(scope="module")
@@ -216,7 +216,7 @@ def test_it_finds_the_vllm_of_the_vllm_command(first_line, tmp_path):
     environment = tmp_path / "serving"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     (site,) = environment.glob("lib/python*/site-packages")
-    write_wheel(site, files=with_runtime_symbols())
+    write_wheel(site, files=with_runtime_symbols(STOCK))
     write_files(environment, {"bin/vllm": first_line.format(python=environment / "bin/python")})
     (environment / "bin/vllm").chmod(0o755)
     (tmp_path / "links").mkdir()

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from tests.install.sites import write_wheel
+from scripts.harness.stubs import with_runtime_symbols
+from tests.install.sites import STOCK, write_wheel
 from tests.kit.builders import write_files
 from tests.stage.checkout import DEFAULT_RELEASE, ROOT, VERSION, copy_checkout, run
-from tests.symbols.stubs import with_runtime_symbols
 from vllm_graft.kit import kit_digest
 from vllm_graft.stage import targets
 from vllm_graft.stage.targets import TargetError, find_target, images
@@ -98,7 +98,7 @@ def test_one_entry_gives_a_vendors_image(vendors_checkout, engine):
 
 def test_a_vendors_vllm_is_patched_with_no_compiler(vendors_checkout, tmp_path):
     site = write_wheel(
-        tmp_path / "vendor/dist-packages", "0.22.1+corex.4.4", with_runtime_symbols()
+        tmp_path / "vendor/dist-packages", "0.22.1+corex.4.4", with_runtime_symbols(STOCK)
     )
     kit = write_files(tmp_path / "kit", {"vendor_overrides/0.22.1/vllm/added.py": ""})
     result = run(

@@ -27,7 +27,7 @@ def unbound_reads(source: bytes) -> Reads:
     bound = set(dir(builtins))
     reads: Reads = {}
     for scope, table in _scopes(top, ""):
-        for symbol in table.get_symbols():
+        for symbol in _symbols(table):
             if table is top or symbol.is_global():
                 if symbol.is_assigned() or symbol.is_imported():
                     bound.add(symbol.get_name())
@@ -47,6 +47,12 @@ def _scopes(table: symtable.SymbolTable, name: str) -> Iterator[tuple[str, symta
     yield name, table
     for child in table.get_children():
         yield from _scopes(child, f"{name}.{child.get_name()}")
+
+
+def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    """`get_symbols` searches every inner scope for each name, which is quadratic."""
+    for name, flags in vars(table)["_table"].symbols.items():
+        yield symtable.Symbol(name, flags)
 
 
 def _is_plain(name: str) -> bool:

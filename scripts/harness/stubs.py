@@ -1,11 +1,12 @@
-"""The small vLLM of the tool's tests, with an empty definition of all that our runtime needs."""
+"""Gives a small stand-in for vLLM's files an empty definition of all that our runtime needs."""
 
-from tests.install.sites import STOCK
 from vllm_graft.symbols.ours import runtime_needs
 
+Names = dict[str, "Names"]
 
-def with_runtime_symbols() -> dict[str, str]:
-    modules: dict[str, dict] = {}
+
+def with_runtime_symbols(stock: dict[str, str]) -> dict[str, str]:
+    modules: Names = {}
     for need in runtime_needs():
         for symbol in (need.symbol, *need.symbol.members()):
             module, path = symbol.homes[0]
@@ -13,7 +14,7 @@ def with_runtime_symbols() -> dict[str, str]:
                 names = modules.setdefault(module, {})
                 for name in filter(None, path.split(".")):
                     names = names.setdefault(name, {})
-    files = dict(STOCK)
+    files = dict(stock)
     for module, names in modules.items():
         is_package = any(other.startswith(f"{module}.") for other in modules)
         path = module.replace(".", "/") + ".py"
@@ -24,7 +25,7 @@ def with_runtime_symbols() -> dict[str, str]:
     return files
 
 
-def _source(names: dict, indent: str) -> str:
+def _source(names: Names, indent: str) -> str:
     return "".join(
         f"{indent}class {name}:\n{_source(inner, indent + '    ')}"
         if inner
