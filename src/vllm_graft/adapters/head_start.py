@@ -6,6 +6,7 @@ takes the step as always, but for what has been done.
 """
 
 import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -122,9 +123,9 @@ def bind(runner: Any) -> None:
         all(map(gated_delta_prefill.takes_every_batch, layers)),
         f"{gated_delta_prefill.KERNEL} does not take every prompt",
     )
-    _GRAPHS.wrap(run_pw_graph=_unless_done)
-    _MODEL_STATE.wrap(prepare_attn=_unless_done)
-    _STATE_MOVES.wrap(run_fused_precopy=_unless_done)
+    _GRAPHS.wrap(run_pw_graph=_run_model)
+    _MODEL_STATE.wrap(prepare_attn=_describe_batch)
+    _STATE_MOVES.wrap(run_fused_precopy=_move_states)
     _RUNNER.wrap(execute_model=_execute)
     runner.graft_lone_prompt = LonePrompt(runner)
     report_ready(NAME, "for a text prompt that has a step to itself")
@@ -148,18 +149,23 @@ def _execute(stock: Callable[..., Any], runner: Any, step: Any, *args: Any, **op
     if output is None:
         return stock(runner, step, *args, **options)
     note_launch(NAME)
-    _done.update(run_pw_graph=output, run_fused_precopy=None)
+    _done.update(model=output, moves=None)
     if runner.speculator is None:  # Only a drafter reads the batch's description after the model.
-        _done.update(prepare_attn=None)
+        _done.update(description=None)
     try:
         rest = dataclasses.replace(step, new_block_ids_to_zero=None, kv_cache_block_copies=None)
         result = stock(runner, rest, *args)
-        if "run_pw_graph" in _done:
+        if "model" in _done:
             raise RuntimeError(f"vLLM ran a prompt that {NAME} had run, outside a piecewise graph")
         return result
     finally:
         _done.clear()
 
 
-def _unless_done(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _done.pop(stock.__name__) if stock.__name__ in _done else stock(*args, **kwargs)
+def _unless_done(call: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _done.pop(call) if call in _done else stock(*args, **kwargs)
+
+
+_run_model = functools.partial(_unless_done, "model")
+_describe_batch = functools.partial(_unless_done, "description")
+_move_states = functools.partial(_unless_done, "moves")
