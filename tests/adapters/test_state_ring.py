@@ -40,9 +40,13 @@ def stock_kernels():
 
     from tests.proofs import recurrent
 
+    def conv(x, state, weight, *args, **options):  # The interpreter cannot multiply in BF16.
+        update = recurrent.triton_conv().causal_conv1d_update
+        return update(x, state, weight if weight.is_cuda else weight.float(), *args, **options)
+
     recurrent._fla_ops()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "causal_conv1d_update", recurrent.triton_conv().causal_conv1d_update)
+        patch.setattr(module, "causal_conv1d_update", conv)
         yield load_kernels()
 
 
@@ -116,6 +120,7 @@ def test_a_ring_that_fills_on_a_block_boundary_serves_a_hit_and_a_preempted_requ
     runner.step(decodes(runner, 1), (0, 3))
 
 
+@pytest.mark.parametrize("unbound", [DRAFTS], ids=["drafts"], indirect=True)
 def test_cursors_move_after_a_replayed_forward_pass(runner):
     from vllm_graft.adapters import state_ring
 
@@ -169,3 +174,34 @@ def test_a_command_line_tells_an_unset_flag_from_one_turned_off():
         parser.parse_args(words) for words in ([], ["--no-use-replayssm"], ["--use-replayssm"])
     ]
     assert [each.use_replayssm for each in parsed] == [None, False, True]
+
+
+@pytest.mark.parametrize("drafts", [0, DRAFTS])
+@pytest.mark.parametrize(
+    "on_gpu",
+    [
+        pytest.param(False, marks=pytest.mark.slow, id="emulated"),
+        pytest.param(True, marks=pytest.mark.gpu, id="hopper"),
+    ],
+)
+def test_a_real_engine_scores_as_it_does_without_the_ring(on_gpu, drafts):
+    import torch
+
+    from scripts.harness import host
+    from scripts.harness.engine import run_job
+    from tests.adapters.state_ring_job import scored_answers
+
+    if not on_gpu and host.device() != "cpu":
+        pytest.skip("this vLLM serves on a GPU")
+    side, options = "ours" if on_gpu else "stock", {"drafts": drafts, "on_gpu": on_gpu}
+    ring, plain = (
+        run_job(scored_answers, side, None, has_ring=x, **options) for x in (True, False)
+    )
+    block = ring.pop("block")
+    assert [case["hit"] for case in ring.values()] == [0, block, 0, 64, 0]
+    scores = {name: torch.tensor([ring[name]["scores"], plain[name]["scores"]]) for name in ring}
+    errors = {name: float((ours - theirs).abs().mean()) for name, (ours, theirs) in scores.items()}
+    # Only rounding differs. Going on from other tokens differs far more.
+    limit = float((scores["preempted"][0] - scores["next turn"][0]).abs().mean()) / 20
+    print(errors, limit)
+    assert max(errors.values()) < limit

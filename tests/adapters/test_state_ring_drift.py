@@ -4,6 +4,8 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm(">=0.36.0")]
 
+STEPS = 4096
+
 
 def test_under_very_weak_and_very_strong_decay():
     import torch
@@ -26,7 +28,7 @@ def test_under_very_weak_and_very_strong_decay():
         exact, layer.kv_cache = exact_copy(cache), (cache.conv.clone(), cache.state.clone())
         unused = cache.conv.new_empty((1, *cache.state.shape[1:3]))
         with set_forward_context({layer.prefix: decode_metadata(one.slots[0])}, layer.vllm_config):
-            for _ in range(4096):
+            for _ in range(STEPS):
                 qkvz, ba = inputs.gated_delta_inputs(weights, 1)
                 gated_delta_reference(qkvz, ba, weights, exact, one)
                 gated_delta_decode(qkvz, ba, weights, cache, one)

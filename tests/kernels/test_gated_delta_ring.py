@@ -167,6 +167,8 @@ def test_the_state_does_not_drift(device, decay, drafts):
     pair = Pair(weights, 2, drafts)
     for step in range(4096):
         pair.step([1], [1 + drafts], [1 + step % 7 % (1 + drafts)])
+    exact = pair.exact.state[pair.exact_slots(1)[pair.accepted[1] - 1]]
+    print(f"The state's relative error: {relative_error(current_state(pair.cache, 1), exact):.1e}")
     pair.check()
 
 
