@@ -120,6 +120,7 @@ REFUSED = {
     "empty": ("", "no unified diff"),
     "web page": ("<!DOCTYPE html>\n<html>" + FIX, "web page"),
     "context differs": (FIX.replace("step_6", "step_six"), "context differs at line 25"),
+    "padded by a terminal": (FIX.replace("\n", "  \n"), "end in spaces"),
     "whitespace differs": (FIX.replace("-    return", "-\treturn"), "context differs"),
     "only tests": (TEST_EDIT, "nothing in this diff applies"),
     "csrc": (FIX + unified("csrc/a.cu", "a\n", "b\n"), "a wheel cannot take"),

@@ -193,6 +193,11 @@ def _misfit(target: Lines, hunk: Hunk, number: int) -> Problem:
         return Problem(f"it {CUT_OFF}", REGENERATE, hunk=number)
     if not hunk.old:
         return Problem("it has no context to say where it goes", MORE_CONTEXT, hunk=number)
+    if all(line.rstrip("\r\n").endswith((" ", "\t")) for line in hunk.old if line.strip()):
+        trimmed = [line.rstrip() + "\n" for line in hunk.old]
+        if any(map(str.strip, trimmed)) and target.distinct.issuperset(trimmed):
+            fault = "its lines end in spaces that the file lacks, as when copied from a terminal"
+            return Problem(fault, "save the diff itself, or remove those spaces", hunk=number)
     start = target.closest(hunk.old)
     if start is None:
         fault = f"none of its lines are in the file\n  expected  {_quoted(hunk.old[0])}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,6 +31,10 @@ class Lines:
             if line in self._positions:
                 self._positions[line].append(position)
         self._comparisons = 0
+
+    @functools.cached_property
+    def distinct(self) -> frozenset[str]:
+        return frozenset(self.lines)
 
     def find(self, block: list[str]) -> list[int]:
         """Every index at which `block` starts. An empty block matches only an empty file."""
