@@ -44,7 +44,7 @@ def measure_accuracy(
             for side in ("stock", "ours")
         }
         results = {side: run.result() for side, run in runs.items()}
-    errors = {side: _mean_error(reference, result["requests"]) for side, result in results.items()}
+    errors = {side: mean_error(reference, result["requests"]) for side, result in results.items()}
     cached = {side: [r["cached"] for r in result["requests"]] for side, result in results.items()}
     return {"logprob_error": errors, "kernels": results["ours"]["kernels"], "cached_tokens": cached}
 
@@ -106,7 +106,7 @@ def _complete(engine: Any, prompts: list[list[int]]) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def _mean_error(reference: Any, requests: list[dict[str, Any]]) -> float:
+def mean_error(reference: Any, requests: list[dict[str, Any]]) -> float:
     errors = []
     for request in requests:
         tokens = torch.tensor([request["tokens"][:-1]], device=reference.device)

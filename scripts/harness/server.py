@@ -45,8 +45,11 @@ class Server:
         choice: dict[str, Any] = self.ask("/v1/completions", body)["choices"][0]
         return choice
 
-    def ask(self, route: str, body: Any = None) -> Any:
+    def ask(self, route: str, body: Any = None, engine: int | None = None) -> Any:
+        """`engine` names the data-parallel rank that is to answer."""
         content, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        if engine is not None:
+            headers["X-data-parallel-rank"] = str(engine)
         request = urllib.request.Request(self.url + route, content, headers)
         try:
             with _NO_PROXY.open(request, timeout=600) as response:
@@ -82,11 +85,23 @@ def serve(
     timeout: float = 900,
 ) -> Iterator[Server]:
     """Yields a ready server from this interpreter's vLLM. Port 0 picks a free one."""
-    port = _claim(port)
+    port = claim_port(port)
+    arguments = [*arguments, f"--host={_HOST}", f"--port={port}"]
+    with started(model, arguments, log, environment) as process:
+        server = Server(f"http://{_HOST}:{port}", process, log)
+        server.wait_until_ready(timeout)
+        yield server
+
+
+@contextlib.contextmanager
+def started(
+    model: str | Path, arguments: Sequence[str], log: Path, environment: Mapping[str, str] | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields the process of a `vllm serve`, which need not listen."""
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [*command, *arguments, f"--host={_HOST}", f"--port={port}"],
+            [*command, *arguments],
             env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -94,14 +109,12 @@ def serve(
             start_new_session=True,
         )
     try:
-        server = Server(f"http://{_HOST}:{port}", process, log)
-        server.wait_until_ready(timeout)
-        yield server
+        yield process
     finally:
         _stop(process)
 
 
-def _claim(port: int) -> int:
+def claim_port(port: int = 0) -> int:
     """Checks that the port is free, or another server's answers would pass for ours."""
     try:
         with socket.create_server((_HOST, port)) as listener:

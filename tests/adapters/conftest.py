@@ -26,4 +26,5 @@ def unbound(monkeypatch):
     monkeypatch.setattr("vllm._graft.kernels._outcomes", [])
     monkeypatch.setattr("vllm._graft.kernels._claims", [])
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "1")
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # Loading would set it for later tests too.
     monkeypatch.delenv(trials.VARIABLE, raising=False)
