@@ -104,6 +104,14 @@ def experts(options: argparse.Namespace) -> dict[str, Any]:
     return {"moe": rows}
 
 
+def folds(options: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks import folds
+
+    rows = list(folds.measure_folds(options.weights == "fp8"))
+    print(report.formatted_table(folds.COLUMNS, rows))
+    return {"folds": rows}
+
+
 def prefill(options: argparse.Namespace) -> dict[str, Any]:
     from benchmarks import gated_delta_prefill as layer
 
@@ -137,6 +145,7 @@ _COMMANDS = {
         accuracy,
         monomoe,
         experts,
+        folds,
         prefill,
         ring,
         routed,
@@ -159,6 +168,7 @@ def _parse() -> argparse.Namespace:
         "an 8k context and skewed routing; serve: real traffic over HTTP (see `serve --help`), or "
         "with --batches, `vllm bench serve`; "
         "draft_head, given first: the choice of a draft (see `draft_head --help`); "
+        "folds: a layer at 1 to 4 tokens, with its norms and choice folded and apart; "
         "accuracy: four layers against transformers; monomoe: FlashInfer's kernel beside ours; "
         "experts: the MoE block at large batch; prefill: a gated-delta layer's prefill; "
         "ring: its decode step, with and without a ring; "

@@ -10,6 +10,7 @@ import torch
 
 from vllm_graft.adapters import (
     dense_mlp,
+    folds,
     gated_delta,
     gated_delta_prefill,
     left_to_stock,
@@ -51,6 +52,7 @@ _ADAPTERS: tuple[Adapter, ...] = (
     gated_delta_prefill,
     linear,
     norm,
+    folds,
 )
 _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
+from vllm_graft.adapters import norm, trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels import shapes
@@ -149,7 +149,7 @@ def require_compressed_tensors() -> None:
 
 def multiply(layer: Any, x: torch.Tensor, *others: Matrix) -> Sequence[torch.Tensor]:
     """The products of x with a layer that `takes` it and, in the same launch, with `others`."""
-    products = linear(x, matrix_of(layer), *others)
+    products = linear(x, matrix_of(layer), *others, norm=norm.left_with(layer))
     note_launch(KERNEL, layer)
     return products
 

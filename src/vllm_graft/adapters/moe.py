@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
+from vllm_graft.adapters import norm, trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.adapters.linear import matrix_of, require_compressed_tensors
@@ -15,6 +15,7 @@ from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.moe.launcher import MAX_TOKENS, block_name, moe
 from vllm_graft.kernels.moe.takeover import shape_name, taken_batches
 from vllm_graft.kernels.moe.weights import MoeWeights
+from vllm_graft.kernels.norm.launcher import FoldedNorm
 
 KERNEL = "the MoE kernel"
 BATCHES = f"for up to {MAX_TOKENS} tokens"
@@ -232,7 +233,8 @@ def _backend_and_scales(experts: Any) -> tuple[str, torch.Tensor | None, torch.T
 def forward(
     runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
 ) -> torch.Tensor | None:
-    partial = own_part(hidden_states, weights_of(runner), _PADDING_MASK(len(hidden_states)))
+    is_padding = _PADDING_MASK(len(hidden_states))
+    partial = own_part(hidden_states, weights_of(runner), is_padding, norm.left_with(runner))
     if partial is None:
         return None
     note_launch(KERNEL, runner)
@@ -240,9 +242,14 @@ def forward(
 
 
 def own_part(
-    x: torch.Tensor, weights: MoeWeights, is_padding: torch.Tensor | None = None
+    x: torch.Tensor,
+    weights: MoeWeights,
+    is_padding: torch.Tensor | None = None,
+    folded: FoldedNorm | None = None,
 ) -> torch.Tensor | None:
     """This rank's part of the block's output, or None if the batch is stock's."""
+    if folded:  # It is left only to a kernel that takes the batch.
+        return moe(x, weights, is_padding=is_padding, norm=folded, folds_choice=True)
     if not (is_token_rows(x, weights.up.depth) and takes(weights, len(x))):
         return None
     kernel = grouped_moe if len(x) > MAX_TOKENS else moe

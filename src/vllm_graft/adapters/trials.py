@@ -7,6 +7,7 @@ VARIABLE = "VLLM_GRAFT_TRIALS"
 TRIALS = (
     "dense-mlp",
     "draft-head",
+    "folded-stages",
     "head-start",
     "model-family",
     "replay-ranks",

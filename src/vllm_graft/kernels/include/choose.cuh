@@ -17,8 +17,8 @@ struct Choice {
 // A key is an expert's distance below the best logit, in fixed point, above its index. Keys are
 // distinct whatever the logits hold, and the next choice is the least key past the last one.
 // Distances resolve 4e-6, about the logits' own error, and saturate where the softmax is 1e-13.
-template <int kPerLane>
-GRAFT_DEVICE Choice choose(const float* logits, int experts, int top_k) {
+template <int kPerLane, class Logits>
+GRAFT_DEVICE Choice choose(Logits logits, int experts, int top_k) {
   constexpr float kUnit = 1 << 18, kFarthest = 31;
   float own[kPerLane], best = -INFINITY;
 #pragma unroll

@@ -7,6 +7,7 @@ import torch
 from vllm_graft.kernels import shapes
 from vllm_graft.kernels.library import fields, is_token_rows, launch, require
 from vllm_graft.kernels.matrix import BLOCK, Matrix, MatrixParams
+from vllm_graft.kernels.norm.launcher import FoldedNorm, FoldedNormParams
 from vllm_graft.kernels.settings import Settings, multiprocessors, tuned
 
 _TILE_ROWS = 16
@@ -32,6 +33,10 @@ class _Params(ctypes.Structure):
     )
 
 
+class _NormedParams(ctypes.Structure):
+    _fields_ = (("linear", _Params), ("norm", FoldedNormParams))
+
+
 def shape_name(weights: Matrix, is_gated: bool = False) -> str:
     kind = "gated projection" if is_gated else "projection"
     return shapes.name_of(kind, weights.is_fp8, weights.rows, weights.depth)
@@ -53,8 +58,12 @@ def linear(
     *,
     dtype: torch.dtype = torch.bfloat16,
     settings: Settings | None = None,
+    norm: FoldedNorm | None = None,
 ) -> list[torch.Tensor]:
-    """Returns [x @ weights.T], followed by x @ rider.T if there is a rider."""
+    """Returns [x @ weights.T], followed by x @ rider.T if there is a rider.
+
+    With a norm, x is its output, which this launch also computes.
+    """
     require(
         rider is None or (not rider.is_fp8 and rider.depth == weights.depth),
         "the rider is not BF16 of the same depth",
@@ -62,7 +71,7 @@ def linear(
     require(dtype in (torch.bfloat16, torch.float32), "the output is neither BF16 nor FP32")
     matrices = [weights] if rider is None else [weights, rider]
     outputs = [x.new_empty((len(x), matrix.rows), dtype=dtype) for matrix in matrices]
-    _launch("linear", x, matrices, outputs, settings or default_settings(weights, len(x)))
+    _launch("linear", x, matrices, outputs, settings or default_settings(weights, len(x)), norm)
     return outputs
 
 
@@ -87,6 +96,7 @@ def _launch(
     matrices: list[Matrix],
     outputs: list[torch.Tensor],
     settings: Settings,
+    norm: FoldedNorm | None = None,
 ) -> None:
     weights = matrices[0]
     require(is_token_rows(x, weights.depth), "x is not BF16 rows of the weights' depth")
@@ -114,4 +124,7 @@ def _launch(
         groups=groups,
         alone=alone,
     )
-    launch(kernel, params, x.device)
+    if norm:
+        launch("normed_linear", _NormedParams(params, norm.params(x)), x.device)
+    else:
+        launch(kernel, params, x.device)

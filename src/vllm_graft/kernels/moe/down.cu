@@ -62,7 +62,7 @@ GRAFT_DEVICE void project_items(const MoeParams& p, Plan& plan, DownStage& stage
   }
 }
 
-template <int kFormat, bool kHasShared>
+template <int kFormat, bool kHasShared, bool kFoldsChoice>
 GRAFT_KERNEL(kMaxDownWarps * kWarp, 1) graft_moe_down_kernel(const MoeParams p) {
   let_next_kernel_start();
   const int choices = p.top_k + 1;
@@ -72,8 +72,13 @@ GRAFT_KERNEL(kMaxDownWarps * kWarp, 1) graft_moe_down_kernel(const MoeParams p) 
   float* pair_weights = reinterpret_cast<float*>(shared_memory<char>() + layout.pair_weights);
   Plan* plan = reinterpret_cast<Plan*>(shared_memory<char>() + layout.plan);
   if (lane_id() == 0) stage.filled.init();
-  copy_routing(plan, p.plan, plan_bytes(p.max_items));
-  copy_routing(pair_weights, p.pair_weights, p.tokens * choices * sizeof(float));
+  if constexpr (!kFoldsChoice) {
+    copy_routing(plan, p.plan, plan_bytes(p.max_items));
+    copy_routing(pair_weights, p.pair_weights, p.tokens * choices * sizeof(float));
+  } else if (warp_id() == 0) {
+    const float weight = plan_one_token(p, *plan);
+    if (lane_id() < choices) pair_weights[lane_id()] = weight;
+  }
   __syncthreads();
 
   project_items<kFormat, kHasShared>(p, *plan, stage, results);
@@ -92,17 +97,19 @@ GRAFT_KERNEL(kMaxDownWarps * kWarp, 1) graft_moe_down_kernel(const MoeParams p) 
   }
 }
 
-template <bool kHasShared>
+template <bool kHasShared, bool kFoldsChoice = false>
 auto down_kernel_for(const MoeParams& p) {
-  return p.down.routed.scales ? graft_moe_down_kernel<kFp8, kHasShared>
-                              : graft_moe_down_kernel<kBf16, kHasShared>;
+  return p.down.routed.scales ? graft_moe_down_kernel<kFp8, kHasShared, kFoldsChoice>
+                              : graft_moe_down_kernel<kBf16, kHasShared, kFoldsChoice>;
 }
 
 const char* launch_down(const MoeParams& asked, void* stream) {
   MoeParams p = asked;
   p.down_warps = min(p.down_warps, kMaxDownWarps);
   while (DownLayout(p).end > kSharedLimit) --p.down_warps;
-  const auto kernel = p.shared_width ? down_kernel_for<true>(p) : down_kernel_for<false>(p);
+  const auto kernel = p.folds_choice   ? down_kernel_for<true, true>(p)
+                      : p.shared_width ? down_kernel_for<true>(p)
+                                       : down_kernel_for<false>(p);
   const Grid grid = {dim3(p.hidden / kTileRows), p.down_warps * kWarp, DownLayout(p).end};
   return launch(kernel, grid, p, stream);
 }

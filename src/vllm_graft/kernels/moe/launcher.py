@@ -9,6 +9,7 @@ from vllm_graft.kernels.library import address, fields, is_dense, launch, requir
 from vllm_graft.kernels.linear.launcher import linear
 from vllm_graft.kernels.matrix import MatrixParams
 from vllm_graft.kernels.moe.weights import Experts, MoeWeights
+from vllm_graft.kernels.norm.launcher import FoldedNorm
 from vllm_graft.kernels.settings import Settings, multiprocessors, tuned
 
 MAX_TOKENS = 128
@@ -24,7 +25,7 @@ class Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "plan pair_weights pair_experts activations out"),
         *fields(ctypes.c_int, "guessed_bytes x_stride tokens hidden width shared_width"),
         *fields(ctypes.c_int, "up_before_gate interleaved experts local_experts top_k max_items"),
-        *fields(ctypes.c_int, "up_blocks up_stages up_copies_plan down_warps"),
+        *fields(ctypes.c_int, "up_blocks up_stages up_copies_plan down_warps folds_choice"),
     )
 
 
@@ -40,8 +41,14 @@ def moe(
     *,
     is_padding: torch.Tensor | None = None,
     settings: Settings | None = None,
+    norm: FoldedNorm | None = None,
+    folds_choice: bool = False,
 ) -> torch.Tensor:
-    """This rank's part of the block's output. Padded rows reach no routed expert and give zeros."""
+    """This rank's part of the block's output. Padded rows reach no routed expert and give zeros.
+
+    With a norm, x is its output. With `folds_choice`, one token needs no route.cu. Neither changes
+    a bit.
+    """
     tokens = x.shape[0]
     require(tokens <= MAX_TOKENS, f"there are over {MAX_TOKENS} tokens")
     require(
@@ -52,7 +59,7 @@ def moe(
     settings = settings or tuned(x.device, weights.up.is_fp8, tokens)
     for_router = Settings(short_stages=2, short_groups=settings.router_groups)
     logits, shared_logits = linear(
-        x, weights.router, weights.shared_gate, dtype=torch.float32, settings=for_router
+        x, weights.router, weights.shared_gate, dtype=torch.float32, settings=for_router, norm=norm
     )
 
     out = x.new_empty(x.shape)
@@ -61,7 +68,8 @@ def moe(
     params.is_padding = address(is_padding)
     params.shared_up, params.shared_down = weights.shared_up.params(), weights.shared_down.params()
     params.shared_width = weights.shared_down.depth
-    for kernel in ("moe_route", "moe_up", "moe_down"):
+    params.folds_choice = folds_choice and tokens == 1
+    for kernel in ("moe_route", "moe_up", "moe_down")[params.folds_choice :]:
         launch(kernel, params, x.device)
     return out
 

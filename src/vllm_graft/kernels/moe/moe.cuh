@@ -6,6 +6,7 @@
 // in order of choice, so the output is the same however the items fall.
 #pragma once
 
+#include <choose.cuh>
 #include <tile.cuh>
 
 namespace graft {
@@ -67,6 +68,7 @@ struct MoeParams {
   int up_stages;
   int up_copies_plan;
   int down_warps;
+  int folds_choice;  // For one token: there is no route kernel, and each block plans for itself.
 
   GRAFT_DEVICE int width_of(int expert) const {
     return expert == kSharedExpert ? shared_width : width;
@@ -79,6 +81,32 @@ GRAFT_DEVICE void copy_routing(void* to, const void* from, int bytes) {
   for (int word = threadIdx.x; word < bytes / 4; word += blockDim.x) {
     static_cast<int*>(to)[word] = load_from_l2(static_cast<const int*>(from) + word);
   }
+}
+
+template <class T>
+struct InL2 {
+  const T* values;
+  GRAFT_DEVICE T operator[](int i) const { return load_from_l2(values + i); }
+};
+
+// One warp plans for a batch of one token, and returns the weight of this lane's pair.
+GRAFT_DEVICE float plan_one_token(const MoeParams& p, Plan& plan) {
+  const InL2<float> logits = {p.logits};
+  const float shared_logit = load_from_l2(p.shared_logits);
+  const bool real = !(p.is_padding && load_from_l2(reinterpret_cast<const uint8_t*>(p.is_padding)));
+  const Choice choice = p.experts <= 8 * kWarp
+                            ? choose<8>(logits, p.experts, p.top_k)
+                            : choose<kMaxExperts / kWarp>(logits, p.experts, p.top_k);
+  const int expert = real && lane_id() < p.top_k ? local_index(p, choice.expert) : -1;
+  const bool is_routed = expert >= 0, is_shared = lane_id() == p.top_k;
+  const uint32_t routed = __ballot_sync(kAllLanes, is_routed);
+  if (is_routed || is_shared) {
+    Item& item = plan.items()[is_shared ? 0 : 1 + __popc(routed & ((1u << lane_id()) - 1))];
+    item.expert = is_shared ? kSharedExpert : expert;
+    item.count = 1, item.pairs[0] = lane_id();
+  }
+  if (is_shared) plan.count = 1 + __popc(routed);
+  return is_routed ? choice.weight : is_shared && real ? sigmoid(shared_logit) : 0.0f;
 }
 
 const char* launch_up(const MoeParams& p, void* stream);

@@ -87,36 +87,39 @@ GRAFT_DEVICE void prefetch_guess(const MoeParams& p) {
   }
 }
 
-template <int kFormat, bool kCopiesPlan>
+enum PlanSource { kInPlace, kCopied, kOwn };
+
+template <int kFormat, PlanSource kSource>
 GRAFT_KERNEL(kStreamThreads, 3) graft_moe_up_kernel(const MoeParams p) {
   char* behind_stages = shared_memory<char>() + stream_shared_bytes<1>(p.up_stages);
-  Plan* plan = kCopiesPlan ? reinterpret_cast<Plan*>(behind_stages) : p.plan;
+  Plan* plan = kSource == kInPlace ? p.plan : reinterpret_cast<Plan*>(behind_stages);
   UpWork<kFormat> work = {p, *plan};
   Stream<kFormat, 1, UpWork<kFormat>> stream(work, p.hidden, p.up_stages);
   stream.fetch(work.early_tiles());
   prefetch_guess(p);
   wait_for_earlier_kernels();
-  let_next_kernel_start();  // Only now, because the down kernel reads the plan before it waits.
+  let_next_kernel_start();  // Only now, because the down kernel reads the routing before it waits.
 
-  if constexpr (kCopiesPlan) {
-    copy_routing(plan, p.plan, plan_bytes(p.max_items));
-    __syncthreads();
-  }
+  if (kSource == kCopied) copy_routing(plan, p.plan, plan_bytes(p.max_items));
+  if (kSource == kOwn && warp_id() == 0) plan_one_token(p, *plan);
+  if (kSource != kInPlace) __syncthreads();
   const int tiles = work.take_share();
   stream.fetch(tiles);
   stream.run(tiles);
 }
 
-template <bool kCopiesPlan>
+template <PlanSource kSource>
 const char* launch_up_for(const MoeParams& p, void* stream) {
-  const auto kernel = p.up.routed.scales ? graft_moe_up_kernel<kFp8, kCopiesPlan>
-                                         : graft_moe_up_kernel<kBf16, kCopiesPlan>;
-  const int shared_bytes = stream_shared_bytes<1>(p.up_stages) + kCopiesPlan * plan_bytes(p.max_items);
+  const auto kernel = p.up.routed.scales ? graft_moe_up_kernel<kFp8, kSource>
+                                         : graft_moe_up_kernel<kBf16, kSource>;
+  const int shared_bytes =
+      stream_shared_bytes<1>(p.up_stages) + (kSource != kInPlace) * plan_bytes(p.max_items);
   return launch(kernel, {dim3(p.up_blocks), kStreamThreads, shared_bytes}, p, stream);
 }
 
 const char* launch_up(const MoeParams& p, void* stream) {
-  return p.up_copies_plan ? launch_up_for<true>(p, stream) : launch_up_for<false>(p, stream);
+  if (p.folds_choice) return launch_up_for<kOwn>(p, stream);
+  return p.up_copies_plan ? launch_up_for<kCopied>(p, stream) : launch_up_for<kInPlace>(p, stream);
 }
 
 }  // namespace graft
