@@ -130,3 +130,14 @@ def test_stock_agrees_with_its_own_tokens_and_not_with_other_weights(tiny, tmp_p
     other = build_tiny_model(tmp_path / "other", seed=1)
     (different,) = sides.follow(task | {"model": str(other)}, runs)
     assert different.comparison.verdict == "differs"
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("missed", "status"), [(1, 0), (300, 1)])
+def test_missed_drafts_fail_it_though_the_output_agrees(monkeypatch, capsys, missed, status):
+    """Both engines need a GPU, so their results stand in."""
+    run = {"batch": 1, "decoded": [-1.0], "read": [-1.0], "speed": 9, "drafts": [1000, missed]}
+    result = {"kernels": [], "runs": [run]}
+    monkeypatch.setattr("vllm_graft.verify.sides.Sides.run", lambda *_, **__: result)
+    assert main(["verify", "m"]) == status
+    assert f"{1000 - missed} of 1,000 drafts are stock's" in capsys.readouterr().out
