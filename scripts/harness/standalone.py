@@ -63,7 +63,15 @@ def gated_delta_batch(
     config.cache_config = cache = copy.copy(config.cache_config)
     cache.enable_prefix_caching = bool(block_size)
     cache.hash_block_size = cache.cache_hit_alignment_tokens = block_size
-    spec = MambaSpec(block_size=block_size or 256, shapes=(), dtypes=())
+    cache.mamba_cache_mode = "align" if block_size else "none"
+    # A release reads these from the spec or from its builder.
+    fields = {
+        "num_speculative_blocks": drafts,
+        "num_prefill_checkpoint_blocks": 1,
+        "prefill_checkpoint_alignment": 64,
+    }
+    known = {name: value for name, value in fields.items() if hasattr(MambaSpec, name)}
+    spec = MambaSpec(block_size=block_size or 256, shapes=(), dtypes=(), **known)
     builder = GDNAttentionMetadataBuilder(spec, ["layer"], config, device)
     if block_size:
         builder.checkpoint_builder.checkpoint_alignment = 64

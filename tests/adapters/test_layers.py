@@ -205,6 +205,8 @@ def test_flashinfer_keeps_the_bf16_batches_that_the_table_leaves_it(decoder, bin
     experts, x = runner.routed_experts, inputs.activations(torch.device("cpu"), 4, 256)
     if moe.weights_of(runner).up.is_fp8:
         pytest.skip("the rule is for BF16 experts")
+    if not hasattr(oracle.UnquantizedMoeBackend, "FLASHINFER_CUTEDSL"):
+        pytest.skip("this vLLM has no such back end")
     with set_forward_context({}, decoder.config):
         expected = runner(x, x)
 
