@@ -41,7 +41,9 @@ test: ## Run the tests against real, patched vLLM [VLLM= ARGS=]
 test-fast: ## Run the tool's quick tests, without vLLM [ARGS=]
 	@exec $(WITH_ARGS) scripts/with_pytest.sh python3 -m pytest tests/kit tests/cli tests/symbols \
 		tests/test_layering.py tests/test_manual.py tests/install \
-		--ignore=tests/install/test_transaction.py --ignore=tests/install/test_against_git.py
+		--ignore=tests/install/test_transaction.py --ignore=tests/install/test_against_git.py \
+		--deselect=tests/install/test_locate.py::test_pip_force_reinstall \
+		--deselect=tests/install/test_left_out.py::test_each_file_of_a_random_kit
 
 test-gpu: ## On a Hopper GPU, run the GPU's tests, then the sanitizers [VLLM= ARGS=]
 	@exec $(WITH_ARGS) $(filter-out python3,$(PYTHON)) scripts/test_gpu.sh
