@@ -1,4 +1,4 @@
-"""Times graft's commands on a kit, and on one ten times as large. Needs no vLLM and no GPU."""
+"""Times graft's commands on a kit, and on one ten times as large. Needs pytest, and no vLLM."""
 
 import argparse
 import difflib
@@ -134,6 +134,28 @@ def measure_authoring(layout: str, count: int) -> list[float]:
         return seconds
 
 
+def measure_proofs(layout: str, count: int) -> list[float]:
+    """The same for `prove`, pytest included, where each diff has a proof of its own."""
+    stock = {f"vllm/m{n}.py": module(n) for n in range(count)}
+    changes: Files = {}
+    for n, path in enumerate(stock):
+        tests = f"tests/test_{0 if layout == 'one test file' else n}.py"
+        edit = diff(path, module(n), module(n, 1))
+        changes[f"patches/{n:05}.patch"] = f"Proof: {tests}::test_{n}\n\n{edit}"
+        changes[tests] = changes.get(tests, "") + (
+            f"def test_{n}():\n    from vllm import m{n}\n"
+            f"    assert m{n}.compute_something_{n}(0) == 1\n"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        site, kit = Path(folder, "site"), Path(folder, "kit")
+        write_site(site, stock)
+        write(kit, changes)
+        report, _, seconds = graft("prove", "--kit", kit, "--site", site)
+    if [proof["verdict"] for proof in report["proofs"]] != ["proven"] * count:
+        raise SystemExit("error: graft prove did not prove every change")
+    return [seconds]
+
+
 def compare(
     run: Callable[[Any, int], list[float]],
     cases: dict[str, Any],
@@ -156,16 +178,19 @@ def main() -> int:
     parser.add_argument(
         "--merges", type=int, default=100, help="the same where files are merged (default: 100)"
     )
+    parser.add_argument("--proofs", type=int, default=100, help="the same for prove (default: 100)")
     options = parser.parse_args()
-    if min(options.size, options.merges) < 1:
-        parser.error("--size and --merges must be at least 1")
+    if min(options.size, options.merges, options.proofs) < 1:
+        parser.error("--size, --merges and --proofs must be at least 1")
     measure(new_files, 1)  # These compile graft's own bytecode.
     measure_authoring("one diff", 1)
     shapes = {shape.__name__.replace("_", " "): shape for shape in SHAPES}
     layouts = {layout: layout for layout in ("one diff", "a diff for each file")}
+    tests = {layout: layout for layout in ("one test file", "a test file for each")}
     worst = max(
         compare(measure, shapes, options.size, COMMANDS),
         compare(measure_authoring, layouts, options.merges, AUTHORING),
+        compare(measure_proofs, tests, options.proofs, ["prove"]),
     )
     print(f"{FACTOR} times the input takes {worst:.1f} times the CPU (target: at most {TARGET})")
     return 0 if worst <= TARGET else 1

@@ -200,6 +200,28 @@ def test_proofs_share_a_process_unless_isolated(tmp_path, options, processes):
     assert len(set((bench.kit / "pids").read_text().split())) == processes
 
 
+def test_files_of_one_folder_keep_their_fixtures_and_their_own_endings(tmp_path):
+    proof = "from vllm import core\ndef test_x(five): assert core.step_5() != five\n"
+    fixture = "import pytest\n@pytest.fixture\ndef five(): return 5\n"
+    verdicts = {
+        "some/test_b.py::test_x": "proven",
+        "some/test_broken.py::test_x": "invalid",
+        "some/any_name.py::test_x": "proven",
+        "some/more/test_c.py::test_x": "proven",
+        "some/test_a.py::test_x": "proven",
+    }
+    files = {name.partition("::")[0]: proof for name in verdicts}
+    files |= {"some/conftest.py": fixture, "some/test_broken.py": "import nowhere\n"}
+    report = prove(users_kit(tmp_path, *verdicts).add(files), "fix")[1]
+    assert {found["proof"]: found["verdict"] for found in report["proofs"]} == verdicts
+
+
+def test_an_expected_failure_has_its_trace_and_a_surprise_has_pytests(findings):
+    assert "return items[0]" in findings["test_vllm_raises"]["stock"]["trace"]
+    assert "E   " in findings["test_typo"]["stock"]["trace"]
+    assert "E   " in findings["test_never_passes"]["patched"]["trace"]
+
+
 def test_changes_are_chosen_by_name(tmp_path):
     bench = users_kit(tmp_path, "test_never_passes")
     for name in ("guard", "guard.patch", "./patches/guard.patch"):

@@ -8,9 +8,11 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import re
 import signal
 import traceback
 from collections.abc import Generator
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,38 @@ def pytest_configure(config: Any) -> None:
     config.addinivalue_line("markers", "gpu: needs a GPU")
     request = json.loads(Path(config.getoption("--graft-request")).read_text())
     config.pluginmanager.register(_Reporter(request["proofs"], Path(request["events"])))
+    config.pluginmanager.register(_FoldersOnce())
+    if request["plain_faults"]:
+        config.pluginmanager.register(_PlainFaults())
+
+
+class _FoldersOnce:
+    """pytest would collect a folder again for each of its files that it is given."""
+
+    def __init__(self) -> None:
+        self._reports: dict[Any, Any] = {}
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_recall_folder(self, collector: Any) -> Any:
+        return self._reports.get(collector)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: Any) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if collector.path.is_dir():
+            self._reports[collector] = report
+
+
+class _PlainFaults:
+    """Gives an expected failure Python's traceback. For its own, pytest parses whole files."""
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
+        options, style = item.config.option, item.config.option.tbstyle
+        if call.when == "call" and call.excinfo and _shows_a_fault(call.excinfo.value):
+            options.tbstyle = "native"
+        yield
+        options.tbstyle = style
 
 
 class _Reporter:
@@ -54,17 +88,28 @@ class _Reporter:
         if not (spec and spec.origin and _is_vllm(spec.origin)):
             self._emit("foreign", origin=spec and spec.origin)
             pytest.exit("another vLLM is ahead on the path")
+        wanted: dict[Path, dict[str, list[str]]] = {}
         for proof in self._proofs:
             path, _, name = proof.partition("::")
-            place = (self._kit / path).resolve()
-            for item in items:
-                if item.path.resolve().is_relative_to(place) and _is_named(item.nodeid, name):
+            wanted.setdefault((self._kit / path).resolve(), {}).setdefault(name, []).append(proof)
+        for item in items:
+            for place, name in product(_places(item.path), _names(item.nodeid)):
+                for proof in wanted.get(place, {}).get(name, ()):
                     self._tests.setdefault(item.nodeid, []).append(proof)
-            for report in self._uncollected:
-                failed = (config.rootpath / report.nodeid.partition("::")[0]).resolve()
-                if place.is_relative_to(failed) or failed.is_relative_to(place):
-                    self._emit("uncollected", proof=proof, **_uncollected(report))
+        self._report_uncollected(config.rootpath, wanted)
         items[:] = [item for item in items if item.nodeid in self._tests]
+
+    def _report_uncollected(self, root: Path, wanted: dict[Path, dict[str, list[str]]]) -> None:
+        """A file or folder that fails to collect ends each proof in it, or around it."""
+        within: dict[Path, list[Path]] = {}
+        for place in wanted:
+            for folder in place.parents:
+                within.setdefault(folder, []).append(place)
+        for report in self._uncollected:
+            failed = _places(root / report.nodeid.partition("::")[0])
+            for place in (*failed, *within.get(failed[0], ())):
+                for proof in chain.from_iterable(wanted.get(place, {}).values()):
+                    self._emit("uncollected", proof=proof, **_uncollected(report))
 
     def pytest_collection_finish(self, session: Any) -> None:
         tests = {item.nodeid: self._tests[item.nodeid] for item in session.items}
@@ -92,10 +137,16 @@ class _Reporter:
             self._emit("result", test=item.nodeid, **ending)
 
 
-def _is_named(nodeid: str, name: str) -> bool:
-    """Whether `name` is this test, its class or its parametrised function. No name is any."""
+def _places(path: Path) -> list[Path]:
+    """The real path, then each folder around it."""
+    path = path.resolve()
+    return [path, *path.parents]
+
+
+def _names(nodeid: str) -> set[str]:
+    """What a proof may call this test: itself, its class, its parametrised function, or nothing."""
     own = nodeid.partition("::")[2]
-    return not name or own == name or own.startswith((f"{name}::", f"{name}["))
+    return {"", own, *(own[: end.start()] for end in re.finditer(r"::|\[", own))}
 
 
 def _is_vllm(filename: str) -> bool:

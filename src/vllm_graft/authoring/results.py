@@ -31,15 +31,15 @@ class Session:
     def __init__(self, events: Sequence[dict[str, Any]], death: Result) -> None:
         self._death = death
         self._tests: dict[str, list[str]] | None = None
-        self._started: list[str] = []
+        self._started: dict[str, None] = {}
         self._finished: set[str] = set()
         self._results: dict[str, list[Result]] = {}
         for event in events:
             match event:
                 case {"event": "collected", "tests": tests}:
-                    self._tests = tests
+                    self._tests = _by_proof(tests)
                 case {"event": "start", "test": test}:
-                    self._started.append(test)
+                    self._started[test] = None
                 case {"event": "finish", "test": test}:
                     self._finished.add(test)
                 case {"event": "result", "test": key, **fields}:
@@ -69,7 +69,15 @@ class Session:
     def followed_another(self, proof: str) -> bool:
         """Whether another proof ran before this one, and may have left something behind."""
         tests = self._tests_of(proof)
-        return bool(tests and self._started) and self._started[0] not in tests
+        return bool(tests and self._started) and next(iter(self._started)) not in tests
 
     def _tests_of(self, proof: str) -> list[str]:
-        return [test for test, proofs in (self._tests or {}).items() if proof in proofs]
+        return (self._tests or {}).get(proof, [])
+
+
+def _by_proof(proofs_of: dict[str, list[str]]) -> dict[str, list[str]]:
+    tests: dict[str, list[str]] = {}
+    for test, proofs in proofs_of.items():
+        for proof in proofs:
+            tests.setdefault(proof, []).append(test)
+    return tests

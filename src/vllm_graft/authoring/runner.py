@@ -53,10 +53,10 @@ class Runner:
         results: dict[str, Result] = {}
         shared = [] if self.isolate else [proof for proof in proofs if proof not in self._loners]
         waiting = [shared] if shared else []
-        waiting += [[proof] for proof in proofs if proof not in shared]
+        waiting += [[proof] for proof in proofs if self.isolate or proof in self._loners]
         while waiting:
             batch = waiting.pop(0)
-            session, death = self._session(site, batch)
+            session, death = self._session(site, batch, expected)
             unreached = []
             for proof in batch:
                 result = session.result(proof)
@@ -75,10 +75,12 @@ class Runner:
                 waiting.append(unreached)
         return results
 
-    def _session(self, site: Path, proofs: list[str]) -> tuple[Session, Result]:
+    def _session(self, site: Path, proofs: list[str], expected: str) -> tuple[Session, Result]:
         with tempfile.TemporaryDirectory(prefix="run-", dir=site) as folder:
             request, events, log = (Path(folder, name) for name in ("request", "events", "log"))
-            request.write_text(json.dumps({"proofs": proofs, "events": str(events)}))
+            plain = expected == "failed" and not self.verbose
+            asked = {"proofs": proofs, "events": str(events), "plain_faults": plain}
+            request.write_text(json.dumps(asked))
             events.touch()
             files = dict.fromkeys(str(self.kit / proof.partition("::")[0]) for proof in proofs)
             with log.open("wb") as output:
