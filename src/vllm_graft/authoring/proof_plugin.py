@@ -72,7 +72,7 @@ class _Reporter:
     def __init__(self, proofs: list[str], events: Path) -> None:
         self._proofs, self._events = proofs, events
         self._kit, self._graft = Path.cwd(), os.getppid()
-        self._tests: dict[str, list[str]] = {}
+        self._proofs_of: dict[str, list[str]] = {}
         self._uncollected: list[Any] = []
 
     def _emit(self, event: str, **fields: object) -> None:
@@ -95,9 +95,9 @@ class _Reporter:
         for item in items:
             for place, name in product(_places(item.path), _names(item.nodeid)):
                 for proof in wanted.get(place, {}).get(name, ()):
-                    self._tests.setdefault(item.nodeid, []).append(proof)
+                    self._proofs_of.setdefault(item.nodeid, []).append(proof)
         self._report_uncollected(config.rootpath, wanted)
-        items[:] = [item for item in items if item.nodeid in self._tests]
+        items[:] = [item for item in items if item.nodeid in self._proofs_of]
 
     def _report_uncollected(self, root: Path, wanted: dict[Path, dict[str, list[str]]]) -> None:
         """A file or folder that fails to collect ends each proof in it, or around it."""
@@ -112,7 +112,10 @@ class _Reporter:
                     self._emit("uncollected", proof=proof, **_uncollected(report))
 
     def pytest_collection_finish(self, session: Any) -> None:
-        tests = {item.nodeid: self._tests[item.nodeid] for item in session.items}
+        tests: dict[str, list[str]] = {}
+        for item in session.items:
+            for proof in self._proofs_of[item.nodeid]:
+                tests.setdefault(proof, []).append(item.nodeid)
         self._emit("collected", tests=tests)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:

@@ -37,7 +37,7 @@ class Session:
         for event in events:
             match event:
                 case {"event": "collected", "tests": tests}:
-                    self._tests = _by_proof(tests)
+                    self._tests = tests
                 case {"event": "start", "test": test}:
                     self._started[test] = None
                 case {"event": "finish", "test": test}:
@@ -73,11 +73,3 @@ class Session:
 
     def _tests_of(self, proof: str) -> list[str]:
         return (self._tests or {}).get(proof, [])
-
-
-def _by_proof(proofs_of: dict[str, list[str]]) -> dict[str, list[str]]:
-    tests: dict[str, list[str]] = {}
-    for test, proofs in proofs_of.items():
-        for proof in proofs:
-            tests.setdefault(proof, []).append(test)
-    return tests
