@@ -204,7 +204,7 @@ def _parse() -> argparse.Namespace:
         "sampling: from the logits to the tokens; "
         "top_logits: from the hidden states to the tokens, by the 8-bit head and the whole one; "
         "routed: one expert-parallel rank's share, and record where ours win; "
-        "wide: tune the wide kernels, and record where they win; "
+        "wide: tune the wide linear kernel, and record where it wins; "
         "tune: rewrite this card's launch settings, or with --models, time and tune each large "
         "layer of those and record where ours win; takeover: rewrite its table of the BF16 "
         "batches that we take from FlashInfer. `start`, given first, times the first start.",

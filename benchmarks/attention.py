@@ -27,9 +27,9 @@ from vllm_graft.kernels.linear.launcher import linear
 
 LENGTHS = (200, 1_200, 16_000, 64_000)
 # Requests, and the new tokens of each.
-SHAPES = ((1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (1, 4), (2, 4), (4, 4))
+SHAPES = ((1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (24, 1), (32, 1), (1, 4), (2, 4), (4, 4), (8, 4))
 # Beyond what the adapter takes, and one long request among short ones.
-_EXTRAS = ([(1_200, 1)] * 32, [(1_200, 4)] * 8, [(64_000, 1)] + [(200, 1)] * 7)
+_EXTRAS = ([(1_200, 4)] * 20, [(16_000, 4)] * 24, [(64_000, 1)] + [(200, 1)] * 7)
 SETTINGS = (
     Settings(32, 2),
     Settings(32, 2, least_tiles=2),

@@ -14,7 +14,6 @@ from scripts.harness import geometry, inputs
 from scripts.harness.timing import graph_microseconds
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
 from vllm_graft.kernels.moe import launcher as small
-from vllm_graft.kernels.moe import wide
 from vllm_graft.kernels.moe.reference import moe_reference
 
 TOKENS = (16, 32, 64, 96, 128, 129, 256, 512, 1024, 2048, 4096, 8192)
@@ -28,11 +27,9 @@ COLUMNS = {
     "Ratio": "{ratio:.2f}x",
     "Small-batch, us": "{small_us:.0f}",
     "Grouped, us": "{grouped_us:.0f}",
-    "Wide, us": "{wide_us:.0f}",
     "Stock's error": "{stock_error:.4f}",
     "Our error": "{ours_error:.4f}",
     "Grouped's error": "{grouped_error:.4f}",
-    "Wide's error": "{wide_error:.4f}",
     "Stock, MiB": "{stock_mib:.0f}",
     "Ours, MiB": "{ours_mib:.0f}",
 }
@@ -69,7 +66,6 @@ def _compare(block: Any, tokens: int) -> dict[str, float]:
     for name, kernel, most in (
         ("small", small.moe, small.MAX_TOKENS),
         ("grouped", grouped_moe, tokens),
-        ("wide", wide.wide_moe, wide.MAX_TOKENS),
     ):
         call = functools.partial(kernel, x, weights)
         sides[name] = (

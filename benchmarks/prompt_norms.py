@@ -9,7 +9,7 @@ import torch
 from benchmarks.failures import carry_on, keeps_earlier_rows
 from scripts.harness.inputs import activations, moe_weights, relative_error
 from scripts.harness.timing import graph_microseconds
-from vllm_graft.kernels.grouped_moe.between_norms import Tuning, add_norm_experts, default_tuning
+from vllm_graft.kernels.grouped_moe.between_norms import add_norm_experts
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
 from vllm_graft.kernels.grouped_moe.reference import grouped_moe_reference
 from vllm_graft.kernels.moe.weights import MoeWeights
@@ -25,8 +25,6 @@ COLUMNS = {
     "Median row's error": "{error:.5f}",
     "Note": "{note}",
 }
-_ROUTERS = (*({"most_parts": n} for n in (8, 4, 2, 1)), {"cublas_router": True})
-_TUNINGS = [Tuning(**router, discards=d) for d in (False, True) for router in _ROUTERS]
 _SMALL_BATCHES, _NORMS_IN_A_CHAIN, _CHECKED_ROWS = (64, 128), 40, 64
 
 # From x and the residual, which it may overwrite, to the next norm's result in BF16.
@@ -50,10 +48,7 @@ def measure_prompt_norms(
         block = grouped_moe_reference(add_norm(x, residual, *norm), model[0])
         exact, _ = add_norm_reference(block, residual, *norm)
         yield _row(tokens, "apart", _apart, inputs, norm, model, exact)
-        for tuning in _TUNINGS:
-            together = functools.partial(_together, tuning)
-            row = _row(tokens, repr(tuning), together, inputs, norm, model, exact)
-            yield row | {"note": row["note"] or "default" * (tuning == default_tuning(tokens))}
+        yield _row(tokens, "together", _together, inputs, norm, model, exact)
     chain = model[:1] * _NORMS_IN_A_CHAIN
     norm_apart = functools.partial(_after, _stock_quantize)
     for tokens in _SMALL_BATCHES:
@@ -103,11 +98,9 @@ def _apart(x: torch.Tensor, residual: torch.Tensor, norm: Norm, weights: MoeWeig
     return _stock_quantize(_stock_norm(block, residual, norm))
 
 
-def _together(
-    tuning: Tuning, x: torch.Tensor, residual: torch.Tensor, norm: Norm, weights: MoeWeights
-) -> Any:
+def _together(x: torch.Tensor, residual: torch.Tensor, norm: Norm, weights: MoeWeights) -> Any:
     out = Normed.empty(x, bf16=True, fp8=True)
-    add_norm_experts(x, residual, norm, weights, tuning=tuning).add_norm_into(out, residual, norm)
+    add_norm_experts(x, residual, norm, weights).add_norm_into(out, residual, norm)
     return out.rows
 
 

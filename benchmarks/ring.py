@@ -27,9 +27,6 @@ COLUMNS = {
     "Ring length": "{length}",
     "Strands": "{strands}",
     "Early": "{early:d}",
-    "Lookahead, KiB": "{lookahead_kib}",
-    "Paired": "{paired:d}",
-    "Rehearses": "{rehearses:d}",
     "Alone, us": "{ring_us:.1f}",
     "Between projections": "{between_us:.2f}",
     "Without a ring, alone": "{plain_us:.1f}",
@@ -45,10 +42,6 @@ _ACCEPTED = 3  # Tokens a step, with enough drafts.
 _HEADS, _HIDDEN = (16, 32), 2048
 _PROJECTIONS = 4  # Sets of them, which L2 does not hold either.
 _LINEAR_TOKENS = 32  # Past so many, torch's BF16 product stands in for a server's projections.
-# A schedule's fields after its strands.
-_SWEEP: Sequence[tuple[Any, ...]] = list(
-    itertools.product((False, True), (0, 32, 64), (False, True), (False, True))
-)
 
 
 @keeps_earlier_rows
@@ -112,12 +105,11 @@ class _Step:
             "plain_us": self._alone(plain, wide),
             "plain_between_us": self._between(plain, wide) - bare,
         }
-        default = default_schedule(self.weights.value_heads, multiprocessors(self.device))
+        units = multiprocessors(self.device)
+        default = default_schedule(self.weights.value_heads, self.requests, units)
         first = None
-        for count, rest in itertools.product(strands or [default.strands], _SWEEP):
-            schedule = Schedule(count, *rest)
-            if schedule.lookahead_kib and self.requests <= count:  # No block has a later turn.
-                continue
+        for count, early in itertools.product(strands or [default.strands], (False, True)):
+            schedule = Schedule(count, early)
             try:
                 self._restore()
                 out = self._result(self.cache, self.tables[0], schedule)

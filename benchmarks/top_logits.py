@@ -18,7 +18,7 @@ from vllm_graft.kernels.sampling.launcher import Settings, Step, sample
 from vllm_graft.kernels.top_logits.int8_head import Int8Head
 from vllm_graft.kernels.top_logits.launcher import Tuning, top_logits
 
-BATCHES = ((1, 0), (1, 3), (8, 0), (4, 3))  # Requests, and the drafts of each.
+BATCHES = ((1, 0), (1, 3), (8, 0), (4, 3), (20, 0), (8, 3))  # Requests, and the drafts of each.
 _SCANS = (
     *((8, stages, 1) for stages in (2, 3, 4, 6)),
     *((4, stages, blocks) for stages in (4, 8, 12) for blocks in (1, 2, 8)),

@@ -15,10 +15,12 @@ _BEST_GRAPHS = [
     *range(8, 256, 8),
     *range(256, 513, 32),
     *range(640, 2049, 128),
-    # Up to the largest graph, stock's attention takes 512 KiB a token. At 8,192 tokens that runs
-    # it out of memory, and above 4,096 the GPU takes longer than Python does.
     *range(2560, 4097, 512),
+    *range(5120, 8193, 1024),
 ]
+# Up to the largest graph, stock's attention takes 16 KiB a token for each split. Its default of 32
+# splits runs it out of memory at 8,192 tokens.
+_BEST_SPLITS = 16
 _VARIANT = re.compile(r"([A-Za-z0-9][\w.-]*)=(\S+)(.*)", re.DOTALL | re.ASCII)
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
@@ -51,6 +53,7 @@ class Side:
             settings["max-num-seqs"] = MOST_REQUESTS_WITH_DRAFTS
         if self.base == "best":
             settings["compilation-config.cudagraph_capture_sizes"] = json.dumps(_BEST_GRAPHS)
+            settings["attention-config.flash_attn_max_num_splits_for_cuda_graph"] = _BEST_SPLITS
         if self.base != "ours" and on_gpu and not importlib.util.find_spec("flashinfer"):
             settings["gdn-prefill-backend"] = "triton"
         flags = [f"--{name}={value}" for name, value in settings.items()]

@@ -51,6 +51,11 @@ class Worker(CPUWorker):
         emulator.load()
         self.launches = []
         fused_attention.note_launch = lambda _, layer: self.launches.append(layer.attn.layer_name)
+
+
+class FusedWorker(Worker):
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
         for owner in filter(None, (self.model_runner, self.model_runner.speculator)):
             for name, layer in owner.model.named_modules():
                 if fused_attention.covers(name, layer):
@@ -62,7 +67,6 @@ def scored_answers(is_fused, drafts):
     from vllm import SamplingParams
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    os.environ["VLLM_GRAFT_TRIALS"] = "fused-attention" if is_fused else ""
     sizes, draw = NARROW | _FEW_HEADS | _SHALLOW, random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
@@ -77,7 +81,7 @@ def scored_answers(is_fused, drafts):
             kv_cache_memory_bytes=2**26,
             gpu_memory_utilization=0.01,
             enforce_eager=True,
-            worker_cls=f"{__name__}.Worker",
+            worker_cls=f"{__name__}.{'FusedWorker' if is_fused else 'Worker'}",
         )
         engine.collective_rpc("refill_weights")
         (worker,) = engine.collective_rpc(lambda worker: worker)

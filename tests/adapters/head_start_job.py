@@ -15,6 +15,9 @@ from tests.serving.prefix_job import ANSWER, NARROW, ON_A_CPU, VOCABULARY, ask_e
 _TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1}
 _SHALLOW = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 _FEW_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+# With drafts, 8 keeps a short prompt's graph among the batches whose activations stay BF16.
+# A cache block has over 1,000 tokens.
+_GPU_BATCHES = [8, 2048]
 _EMULATED = {"worker_cls": "tests.adapters.emulating_worker.Worker", "skip_mm_profiling": True}
 
 
@@ -31,7 +34,7 @@ def small_engine(drafts, has_tower, has_ring, on_gpu, requests=2):
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
             str(write_model(Path(folder), on_gpu, 3, VOCABULARY, _TOWER, **sizes, **_SHALLOW)),
-            [1, 4, 32, 64, 512] + [2048] * on_gpu,  # There, a cache block has over 1,000 tokens.
+            [1, 4, 32, 64, 512] + _GPU_BATCHES * on_gpu,
             drafts,
             load_format="dummy",
             language_model_only=not has_tower,
@@ -73,8 +76,7 @@ def _compare(engine, on_gpu):
     from vllm_graft.adapters import head_start
 
     runner = engine.model_executor.driver_worker.worker.model_runner
-    if not on_gpu:
-        head_start.bind(runner)
+    head_start.bind(runner)  # On a GPU, this takes the whole graphs away.
     ours, launched = runner.graft_lone_prompt, []
     launch = ours.launch
     ours.launch = lambda step: launched.append(launch(step)) or launched[-1]

@@ -1,6 +1,5 @@
 """Serves the same overlapping requests from mixed-step graphs and piecewise, on a small engine."""
 
-import os
 import random
 
 import torch
@@ -14,19 +13,18 @@ _CPU_SIZES = (48, 96)  # Both lie beyond the nearest piecewise size of some step
 
 def whole_and_piecewise(drafts, has_tower, has_ring, on_gpu):
     """For each case: the tokens that hit, the graphs that ran, and how far the scores differ."""
-    os.environ["VLLM_GRAFT_TRIALS"] = "mixed-steps"
     with small_engine(drafts, has_tower, has_ring, on_gpu, requests=6) as engine:
         runner = engine.model_executor.driver_worker.worker.model_runner
         if not on_gpu:
             _bind_without_graphs(runner)
-        ours, asked = runner.cudagraph_manager.graft_mixed_step, _arrivals()
+        ours, asked = runner.cudagraph_manager.graft_mixed_step, _arrivals(on_gpu)
         cases = {name: _compare(engine, runner, ours, name, asked[name]) for name in asked}
         (_, prompt), *_ = asked["a prompt joins"]
         _, (one, other) = _serve(engine, "both", "both", [(0, prompt), (0, prompt[::-1])])
         return {"cases": cases, "another prompt": score_error(one, other)}
 
 
-def _arrivals():
+def _arrivals(on_gpu):
     """Each request's prompt, after the step at which it comes."""
     draw = random.Random(0)
 
@@ -39,7 +37,8 @@ def _arrivals():
         "with a checkpoint": [(0, text(4)), (0, text(7)), (3, document)],
         "from that checkpoint": [(0, text(5)), (2, document + text(2)), (2, text(6))],
         "too many prompts": [(0, text(4)) for _ in range(5)],
-        "too many tokens": [(0, text(4)), (2, text(520))],
+        "a long prompt": [(0, text(4)), (2, text(1500 if on_gpu else 90))],
+        "too many tokens": [(0, text(4)), (2, text(2100 if on_gpu else 520))],
     }
 
 

@@ -55,7 +55,7 @@ def run(rank, store):
     tensor.recordable = rank == 0
     scenes = {"one tensor-parallel rank cannot record": tensor.run(6)}
     tensor.recordable = True
-    scenes["both can again"] = tensor.run(65)[-6:]
+    scenes["both can again"] = tensor.run(62)[-6:]
     tensor.recordable, tensor.recover = rank == 0, refuse
     tensor.run(5, decode_step({"b": 1}))
     tensor.recordable = True

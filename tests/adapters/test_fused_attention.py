@@ -11,7 +11,7 @@ from tests.adapters.test_layers import launched
 pytestmark = pytest.mark.vllm(">=0.36.0")
 # ruff: noqa: F811
 
-TRIAL, KERNEL = "fused-attention", "the attention kernel"
+KERNEL = "the attention kernel"
 SIZES = {
     "layer_types": ["full_attention"],
     "num_attention_heads": 4,
@@ -27,7 +27,7 @@ def build(unbound, load):
     from scripts.harness.attention_layer import on_flash_attention
     from scripts.harness.geometry import _TEXT
 
-    def build_layer(weights="fp8", trials=TRIAL):
+    def build_layer(weights="fp8", trials=""):
         with on_flash_attention():
             built = load(
                 "Qwen3.5", weights, trials, **SIZES, rope_parameters=_TEXT["rope_parameters"]
@@ -113,7 +113,7 @@ def test_stock_keeps_other_steps(build, caplog, monkeypatch):
     from scripts.harness.attention_layer import in_step
 
     built = build()
-    layer, x = built.attention, torch.zeros(20, 256).bfloat16()
+    layer, x = built.attention, torch.zeros(33, 256).bfloat16()
 
     def is_ours(step, **options):
         count = len(step.slot_mapping)
@@ -124,7 +124,7 @@ def test_stock_keeps_other_steps(build, caplog, monkeypatch):
     assert is_ours(step, cudagraph_runtime_mode=CUDAGraphMode.FULL)
     assert not is_ours(step, cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE)
     assert not is_ours(step_of(built, [(3, 5)]))
-    assert not is_ours(dataclasses.replace(step, slot_mapping=torch.arange(20)))
+    assert not is_ours(dataclasses.replace(step, slot_mapping=torch.arange(33)))
     assert not is_ours(dataclasses.replace(step, causal=False))
     with set_forward_context(None, built.config):
         assert layer.graft_kernel(layer, torch.arange(1), x[:1]) is None
@@ -152,15 +152,15 @@ def test_stock_keeps_other_configurations(build, owner, name, value, reason):
 
     from vllm_graft.adapters import fused_attention
 
-    built = build(trials="")
-    assert not getattr(built.attention, "graft_kernel", None), "it is bound without its trial"
+    built = build()
+    del built.attention.graft_kernel
     setattr(operator.attrgetter(owner)(built), name, value)
     assert reason in fused_attention.bind(built.attention, built.config)
     assert not getattr(built.attention, "graft_kernel", None)
 
 
 def test_packed_projections_around_it_are_still_named(build, kept):
-    assert build("awq", f"{TRIAL},model-family").attention.graft_kernel
+    assert build("awq", "model-family").attention.graft_kernel
     assert "model.layers.*.self_attn.qkv_proj" in kept()
 
 
@@ -188,24 +188,10 @@ def test_a_real_engine_scores_as_it_does_without_the_kernels(drafts):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("drafts", [0, 3])
-def test_a_model_in_graphs_stays_as_close_to_transformers_as_stocks(monkeypatch, capfd, drafts):
+def test_a_model_in_graphs_stays_as_close_to_transformers_as_stocks(capfd, drafts):
     from scripts.harness.accuracy import measure_accuracy
 
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", TRIAL)
     errors = measure_accuracy(is_fp8=True, drafts=drafts, mixed=True)["logprob_error"]
     assert f"{KERNEL} runs in 1 layer" in capfd.readouterr().err
     print(errors)
     assert errors["ours"] <= errors["stock"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_replayed_steps_keep_their_bits(monkeypatch, capfd, drafts):
-    from scripts.harness.engine import run_job
-    from tests.adapters.replay_job import with_and_without_replay
-
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", TRIAL)
-    result = run_job(with_and_without_replay, "ours", None, drafts=drafts, multimodal=False)
-    assert f"{KERNEL} runs in 1 layer" in capfd.readouterr().err
-    assert result["steps_played"] > 0
-    assert result["with"] == result["without"]

@@ -23,8 +23,8 @@ def test_a_real_engine_gives_the_same_scores(on_gpu, drafts, has_tower, has_ring
     )
     print(result)
     cases = result["cases"]
-    assert [case["hits"] for case in cases.values()] == [[hit, hit] for hit in (0, 0, 64, 0, 0)]
-    assert [len(case["graphs"]) for case in cases.values()] == [1, 2, 1, 0, 0]
+    assert [case["hits"] for case in cases.values()] == [[hit, hit] for hit in (0, 0, 64, 0, 0, 0)]
+    assert [len(case["graphs"]) for case in cases.values()] == [1, 2, 1, 0, 1, 0]
 
     # More padding or other splits may round otherwise. Another prompt differs far more.
     limit = result["another prompt"] / 20

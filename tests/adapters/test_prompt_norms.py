@@ -80,10 +80,12 @@ def step(built, unbound, monkeypatch):
             names.append(name.removeprefix("graft_"))
             return getattr(loaded, name)
 
-    def run(trials, tokens):
-        monkeypatch.setenv("VLLM_GRAFT_TRIALS", trials)
+    def run(tokens, is_apart=False):
         vars(model).pop("graft_kernel", None)
-        binding.bind_model(model, config)
+        with monkeypatch.context() as patch:
+            if is_apart:
+                patch.setattr(binding.prompt_norms, "covers", lambda *_: False)
+            binding.bind_model(model, config)
         names.clear()
         torch.manual_seed(0)
         slots, metadata = (9 - torch.arange(tokens, dtype=torch.int32)).clamp(min=0), {}
@@ -136,7 +138,7 @@ def test_each_layer_gives_what_separate_launches_give(built, step, tokens, launc
     out_proj, mixed = model.layers[0].linear_attn.out_proj, []
     hooks.append(out_proj.register_forward_pre_hook(lambda _, x: mixed.append(x[0])))
     quantisations_by_stock(model)
-    out, names = step("prompt-norms", tokens)
+    out, names = step(tokens)
     for hook in hooks:
         hook.remove()
     assert quantisations_by_stock(model) == [0, 0, 0, 0]
@@ -146,7 +148,7 @@ def test_each_layer_gives_what_separate_launches_give(built, step, tokens, launc
 
     # Stock's norm would run in Triton's interpreter, which does not round as a GPU does.
     monkeypatch.setattr("vllm_graft.adapters.norm.MAX_TOKENS", tokens)
-    step("", 1)  # Binding again gives the projections back to stock.
+    step(1, is_apart=True)  # Binding again gives the projections back to stock.
     assert_rows_close(states[0][0][:9], out_proj(mixed[0])[0][:9].double(), roundings=2**4)
     norms = [*(layer.input_layernorm for layer in model.layers[1:]), model.norm]
     for index, (layer, norm) in enumerate(zip(model.layers, norms, strict=True)):
@@ -162,9 +164,9 @@ def test_each_layer_gives_what_separate_launches_give(built, step, tokens, launc
 
 
 def test_small_batches_and_read_layers_keep_stocks_loop(built, step, monkeypatch):
-    assert "quantizing_norm" not in step("prompt-norms", 2)[1]
+    assert "quantizing_norm" not in step(2)[1]
     monkeypatch.setattr(built[0], "aux_hidden_state_layers", (99,))
-    assert "quantizing_norm" not in step("prompt-norms", 33)[1]
+    assert "quantizing_norm" not in step(33)[1]
 
 
 def test_rounded_scales_stay_with_stock(built, step, monkeypatch):
@@ -172,7 +174,7 @@ def test_rounded_scales_stay_with_stock(built, step, monkeypatch):
     deep_gemm = model.layers[3].self_attn.qkv_proj.quant_method.fp8_linear.fallback
     monkeypatch.setattr(deep_gemm, "use_deep_gemm_e8m0", True)
     quantisations_by_stock(model)
-    step("prompt-norms", 33)
+    step(33)
     assert quantisations_by_stock(model) == [0, 0, 0, 1]
 
 
@@ -180,18 +182,17 @@ def test_a_shard_keeps_stocks_loop(built, step, monkeypatch):
     from vllm_graft.adapters import prompt_norms
 
     model, _ = built
-    step("prompt-norms", 1)
+    step(1)
     assert prompt_norms.covers("", model)
     monkeypatch.setattr(model.layers[0].mlp.experts.moe_config.moe_parallel_config, "tp_size", 2)
     assert not prompt_norms.covers("", model)
 
 
 @pytest.mark.gpu
-def test_a_whole_model_is_no_further_from_transformers_than_stock(monkeypatch, capfd):
+def test_a_whole_model_is_no_further_from_transformers_than_stock(capfd):
     """Prompts of up to 3,500 tokens join requests that decode, in graphs and outside them."""
     from scripts.harness.accuracy import measure_accuracy
 
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", "prompt-norms")
     errors = measure_accuracy(is_fp8=True, mixed=True)["logprob_error"]
     assert "the quantising norm runs in" in "".join(capfd.readouterr())
     print(errors)

@@ -20,13 +20,13 @@ def test_two_real_ranks_never_wait_for_each_other_in_vain(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, range(2))
     assert {name: (log, second["scenes"][name]) for name, log in first["scenes"].items()} == {
-        "one tensor-parallel rank cannot record": ("ssssRss", "ssssss"),
+        "one tensor-parallel rank cannot record": ("sRsssss", "ssssss"),
         "both can again": ("ssRppp", "ssRppp"),
         "one never can again": ("s", "s"),
-        "steady": ("ssssRpp", "ssssRpp"),
-        "the other grows": ("ssssRpp", "ssssRpp"),
-        "the other is idle": ("ssssRpp", "ssssss"),
-        "one data-parallel rank cannot record": ("ssssRpp", "ssssss"),
+        "steady": ("sRppppp", "sRppppp"),
+        "the other grows": ("sRppppp", "sRppppp"),
+        "the other is idle": ("sRppppp", "ssssss"),
+        "one data-parallel rank cannot record": ("sRppppp", "ssssss"),
     }
     for rank in (first, second):
         assert (rank["sizes"], rank["in step"]) == ([1, 4], True)

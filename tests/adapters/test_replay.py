@@ -121,13 +121,13 @@ def test_vllms_runner_stops_running_its_python_for_equal_steps(monkeypatch):
         monkeypatch.setattr(replay, "report_ready", lambda *_: None)
 
     GPUModelRunner.capture_model(machine)
-    for step in [*[decode_step()] * 7, decode_step(finished_req_ids={"b"})]:
+    for step in [*[decode_step()] * 4, decode_step(finished_req_ids={"b"})]:
         GPUModelRunner.execute_model(machine, step, None)
-    assert "".join(machine.log) == "ssssRppps"
+    assert "".join(machine.log) == "sRppps"
 
 
 def test_equal_steps_are_recorded_once_and_played(machine):
-    assert machine.run(7) == "ssssRppp"
+    assert machine.run(4) == "sRppp"
     assert machine.batch.num_computed_tokens_np == [13]
     assert machine.batch.seq_lens_cpu_upper_bound.tolist() == [14]
 
@@ -147,19 +147,25 @@ def test_equal_steps_are_recorded_once_and_played(machine):
 def test_any_other_step_drops_the_tape(machine, change):
     machine.run(6)
     assert machine.run(1, decode_step(**change)) == "s"
-    assert machine.run(5) == "ssssRp"
+    assert machine.run(2) == "sRp"
+
+
+def test_a_larger_batch_and_one_that_has_shrunk_wait_longer_for_their_tape(machine):
+    steps = [decode_step(dict.fromkeys(range(requests), 1)) for requests in (4, 12, 3)]
+    assert [machine.run(8, step).index("R") for step in steps] == [2, 6, 4]
 
 
 def test_a_new_block_and_a_dummy_run_drop_the_tape(machine):
     grown = decode_step()
     grown.scheduled_cached_reqs.new_block_ids = [([7], [])]
     for step, options in ((grown, {}), (None, {"dummy_run": True})):
-        assert machine.run(5).endswith("Rp")
+        assert machine.run(2) == "sRp"
         assert machine.run(1, step, **options) == "s"
 
 
 def test_prompt_chunks_large_batches_and_steps_outside_a_full_graph_are_never_recorded(machine):
-    assert machine.run(8, decode_step({"a": 17})) == "s" * 8
+    for tokens in ({"a": 33}, dict.fromkeys(range(17), 1)):
+        assert machine.run(20, decode_step(tokens)) == "s" * 20
     machine.prefilling = True
     assert machine.run(8) == "s" * 8
     machine.prefilling, machine.graphs = False, 0
@@ -178,7 +184,7 @@ def test_a_failed_recording_is_logged_and_tried_again_ever_later(machine, caplog
         for steps in (64, 128)
     ]
     machine.recordable = True
-    assert machine.run(100) == "s" * 96 + "Rpppp"
+    assert machine.run(100) == "s" * 93 + "Rppppppp"
 
 
 @pytest.mark.parametrize("record", ["step", "running requests"])
@@ -186,7 +192,7 @@ def test_a_field_that_is_not_known_drops_the_tape_once_it_is_set(machine, record
     step = decode_step()
     fields = vars(step if record == "step" else step.scheduled_cached_reqs)
     fields["of_a_later_release"] = None
-    assert machine.run(6, step) == "ssssRpp"
+    assert machine.run(3, step) == "sRpp"
     fields["of_a_later_release"] = [7]
     assert machine.run(6, step) == "s" * 6
 

@@ -65,7 +65,6 @@ def load(model, monkeypatch, caplog):
     monkeypatch.setattr("vllm._graft.kernels._claims", [])
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", "small-head")
     caplog.set_level(logging.INFO, "vllm")
     torch.manual_seed(0)
     fill(model.lm_head)
@@ -106,16 +105,17 @@ def step(runner, batch, grammar=None):
 
 
 @pytest.mark.parametrize("drafts", [(), (5, 6, 7)])
-def test_requests_get_the_tokens_that_they_get_without_the_trial(load, monkeypatch, caplog, drafts):
+def test_requests_get_the_tokens_that_they_get_from_the_whole_head(load, caplog, drafts):
     settings = [QWEN, {"temperature": 0.0, "repetition_penalty": 1.3}]
     runner, batch = load(settings, drafts)
     assert runner.model_memory_usage > VOCABULARY * HIDDEN
     assert "top-logits kernel runs" not in caplog.text
     tokens, (checked, _, rescored) = step(runner, batch)
-    assert "the top-logits kernel runs for up to 16 tokens" in caplog.text
+    assert "the top-logits kernel runs for up to 32 tokens" in caplog.text
     assert checked == 2 * (1 + len(drafts)) and rescored / checked < VOCABULARY / 8
-    monkeypatch.delenv("VLLM_GRAFT_TRIALS")
-    assert step(*load(settings, drafts)) == (tokens, None)
+    runner, batch = load(settings, drafts)
+    runner.model_state.graft_kernel = None
+    assert step(runner, batch) == (tokens, None)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_requests_get_the_tokens_that_they_get_without_the_trial(load, monkeypat
         ([QWEN | {"frequency_penalty": -0.5}], {}),
         ([QWEN | {"repetition_penalty": 0.9}], {}),
         ([QWEN | {"logit_bias": {5: 50.0}}], {}),
-        ([QWEN] * 16, {}),
+        ([QWEN] * 32, {}),
         ([], {"drafts": (5,), "verification": {"rejection_sample_method": "block"}}),
     ],
 )
@@ -165,6 +165,14 @@ def test_the_copy_is_made_again_in_place_when_either_model_gets_new_weights(load
         finish()
         assert step(runner, batch)[1][:2] == [1, 0]
     assert runner.model_state.graft_kernel.copy.codes.data_ptr() == address
+
+
+def test_the_copy_follows_a_head_that_a_trainer_loads_by_itself(load, model):
+    runner, batch = load([QWEN])
+    before = step(runner, batch)[0]
+    model.load_weights([("lm_head.weight", model.lm_head.weight[:VOCABULARY].roll(99, 0))])
+    tokens, (checked, missed, _) = step(runner, batch)
+    assert tokens != before and (checked, missed) == (1, 0)
 
 
 def test_it_steps_aside_and_says_why(load, model, monkeypatch, caplog):

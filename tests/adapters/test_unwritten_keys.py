@@ -21,17 +21,16 @@ def two_requests_at_once():
     return [[new.num_computed_tokens for new in requests] for requests in admitted if requests]
 
 
-def hits_by_step(monkeypatch, trials):
-    """The trial is read as vLLM is imported, so each run needs a new process."""
+def hits_by_step(side):
+    """Whether our kernels run is read as vLLM is imported, so each side needs a new process."""
     from scripts.harness.engine import run_job
 
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", trials)
-    return run_job(two_requests_at_once, "ours", None)
+    return run_job(two_requests_at_once, side, None)
 
 
-def test_a_hit_waits_for_its_keys(monkeypatch):
-    assert hits_by_step(monkeypatch, "fused-attention") == [[0], [1088]]
+def test_a_hit_waits_for_its_keys():
+    assert hits_by_step("ours") == [[0], [1088]]
 
 
-def test_with_stocks_attention_it_does_not(monkeypatch):
-    assert hits_by_step(monkeypatch, "") == [[0, 1088]]
+def test_with_stocks_attention_it_does_not():
+    assert hits_by_step("stock") == [[0, 1088]]

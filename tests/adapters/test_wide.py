@@ -1,4 +1,4 @@
-"""The wide kernels in vLLM's real decoder layer."""
+"""The wide linear kernel in vLLM's real decoder layer."""
 
 import pytest
 
@@ -24,14 +24,24 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def trial(decoder, monkeypatch):
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", "wide-linear")
+def timed(decoder, monkeypatch):
+    """As if it had won both projections from 33 to 128 tokens."""
+    from vllm_graft.adapters import linear
+    from vllm_graft.kernels import shapes
+    from vllm_graft.kernels.linear import wide
+
+    mixer = decoder.layer.linear_attn
+    table = {
+        wide.shape_name(weights): {n: wide.candidates(weights, n)[0] for n in (33, 128)}
+        for weights in map(linear.matrix_of, (mixer.in_proj_qkvz, mixer.out_proj))
+    }
+    monkeypatch.setattr(shapes, "_table", lambda _: table)
     yield
     for layer in decoder.layer.modules():  # Other tests get the same layer.
         vars(layer).pop("graft_wide", None)
 
 
-def test_a_decoder_layer_matches_the_references(decoder, bind, trial, launches):
+def test_a_decoder_layer_matches_the_references(decoder, bind, timed, launches):
     import torch
     from vllm._graft.kernels import settled_outcomes
     from vllm.forward_context import set_forward_context
@@ -55,18 +65,12 @@ def test_a_decoder_layer_matches_the_references(decoder, bind, trial, launches):
         out, _ = layer(x, residual, positions=None)
     assert_rows_close(out[:6], expected[:6], roundings=8)  # One after each of its kernels.
     assert not out[6:].any()
-    is_fp8 = moe.weights_of(layer.mlp.experts).up.is_fp8
-    assert (launches.count("wide_linear"), launches.count("linear")) == (2 + is_fp8, 1 - is_fp8)
+    assert (launches.count("wide_linear"), launches.count("linear")) == (2, 1)
     running = {o["kernel"]: o["detail"] for o in settled_outcomes() if o["in_use"]}
     assert running["the wide linear kernel"] == "in 2 layers, for 33 to 128 tokens"
-    if is_fp8:
-        assert running["the wide MoE kernel"] == "in 1 layer, for 65 to 128 tokens"
-        assert "the MoE kernel" not in running
-    else:
-        assert "the MoE kernel" in running
 
 
-def test_the_table_decides(decoder, bind, trial, launches, monkeypatch):
+def test_the_table_decides(decoder, bind, timed, launches, monkeypatch):
     import torch
 
     from vllm_graft.adapters import linear
@@ -134,17 +138,15 @@ def decode_together(model):
 
 
 @pytest.mark.gpu
-def test_a_whole_model_is_no_further_from_transformers(tmp_path, monkeypatch, capfd):
+def test_a_whole_model_is_no_further_from_transformers_than_stock(tmp_path, capfd):
     from scripts.harness.accuracy import mean_error, write_checkpoint
     from scripts.harness.engine import run_job
 
-    reference, errors = write_checkpoint(tmp_path, is_fp8=True), {}
-    for trial in ("", "wide-linear"):
-        monkeypatch.setenv("VLLM_GRAFT_TRIALS", trial)
-        requests = run_job(decode_together, "ours", None, model=str(tmp_path))
-        errors[trial] = mean_error(reference, requests)
-    log = capfd.readouterr().err
-    assert "the wide linear kernel runs in" in log
-    assert "the wide MoE kernel runs in" in log
+    reference = write_checkpoint(tmp_path, is_fp8=True)
+    errors = {
+        side: mean_error(reference, run_job(decode_together, side, None, model=str(tmp_path)))
+        for side in ("stock", "ours")
+    }
+    assert "the wide linear kernel runs in" in capfd.readouterr().err
     print(errors)
-    assert errors["wide-linear"] <= errors[""]
+    assert errors["ours"] <= errors["stock"]

@@ -20,7 +20,7 @@ SAMPLINGS = [
 
 
 def with_and_without_the_copy(on_gpu, drafts):
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_GRAFT_TRIALS="small-head")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if not on_gpu:
         emulate_the_head_and_sampling_alone()
     sizes = {"vocabulary": 32_000, "num_experts": 16} if on_gpu else {"vocabulary": 2048, **NARROW}

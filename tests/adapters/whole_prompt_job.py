@@ -1,14 +1,11 @@
 """Answers the same prompts from whole graphs and as stock prepares them, on a small engine."""
 
-import os
-
 from tests.adapters.head_start_job import prompts, small_engine
 from tests.serving.prefix_job import ask_engine
 
 
 def whole_and_piecewise(drafts, has_tower, on_gpu):
     """For each prompt: the tokens that hit, the graphs that ran, and how far the scores differ."""
-    os.environ["VLLM_GRAFT_TRIALS"] = "whole-prompts"
     with small_engine(drafts, has_tower, True, on_gpu) as engine:
         runner = engine.model_executor.driver_worker.worker.model_runner
         if not on_gpu:

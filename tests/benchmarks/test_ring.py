@@ -15,13 +15,11 @@ def test_all_sides_compute_the_same_step(monkeypatch, drafts, with_stock):
     monkeypatch.setattr(ring, "_REQUESTS_TIMED", 1)
     monkeypatch.setattr(ring, "_HEADS", (1, 2))
     monkeypatch.setattr(ring, "_HIDDEN", 128)
-    monkeypatch.setattr(ring, "_SWEEP", [(), (True, 64, True, True), (False, 65)])
     with stock_kernels() as device:
         rows = list(ring.measure_ring([3], drafts, [6], [1, 2], device.type, SIZES, with_stock))
     print(report.formatted_table(ring.COLUMNS, rows))
-    # The kernel refuses the last lookahead, which costs only its own rows.
-    timed = [(row["strands"], row["lookahead_kib"]) for row in rows]
-    assert timed == [(1, 0), (1, 64), (2, 0), (2, 64)]
+    timed = [(row["strands"], row["early"]) for row in rows]
+    assert timed == [(1, False), (1, True), (2, False), (2, True)]
     assert all(row["same"] and row["plain_difference"] < 2 * ONE_ROUNDING for row in rows)
     # Stock rounds the queries, the keys, the values and the output before its norm.
     assert not with_stock or all(0 < row["difference"] < 4 * ONE_ROUNDING for row in rows)

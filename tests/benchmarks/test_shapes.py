@@ -144,7 +144,7 @@ def test_wide_keeps_its_own_figures_if_the_rival_fails_and_frees_its_graphs(monk
     expected, freed = torch.ones(2, 4), []
     monkeypatch.setattr(wide, "graph_microseconds", lambda work, _: len(work()))
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
-    row = wide._race([expected], rival, lambda case, _: [case], expected, 0, [Settings()], {})
+    row = wide._race([expected], rival, lambda case, _: [case], expected, [Settings()])
     assert row["wide_us"] == 1 and math.isnan(row["without_us"]) and not row["taken"]
     assert freed
 
@@ -230,14 +230,9 @@ def test_wide_records_only_right_settings_that_win(command, monkeypatch):
     monkeypatch.setattr(wide.wide_linear, "wide_linear", spoil_three_stages)
     monkeypatch.setattr(wide, "_time", clock)
     monkeypatch.setattr(wide, "_CUTS", 2)
-    monkeypatch.setattr(wide, "_BLOCK_CHOICES", {"item_stages": (2, 99)})
     rows, table = command(MOE, "wide", "--ranks", "2", "--tokens", "2", "33")
     won = {name for name, batches in table.items() if all(batches.values())}
     assert won == {"fp8 wide projection, 256 x 128"}
-    assert set(table) - won == {
-        "bf16 wide projection, 4 x 256",
-        "fp8 wide block of 2 of 4 experts, 256 x 128",
-        "fp8 wide projection, 512 x 256",
-    }
-    assert all(row["wrong"] == ("wide projection" in row["shape"]) for row in rows[:-2])
+    assert set(table) - won == {"fp8 wide projection, 512 x 256"}
+    assert [row["wrong"] for row in rows] == [1, 1, 0, 0]
     assert all(row["wide_error"] < 2**-8 and row["without_error"] < 2**-4 for row in rows)

@@ -74,7 +74,7 @@ class Pair:
 
 
 def eager(strands):
-    return Schedule(strands, early=True, lookahead_kib=64, paired=True, rehearses=True)
+    return Schedule(strands, early=True)
 
 
 def use(monkeypatch, schedule):
@@ -125,8 +125,7 @@ def test_padded_rows_touch_nothing_and_give_zeros(device, monkeypatch, drafts, s
 @pytest.mark.parametrize("drafts", [0, 3, 7])
 def test_the_bits_do_not_depend_on_the_schedule(device, monkeypatch, drafts):
     weights, results = gated_delta_weights(device, 1, 2), []
-    singly = (Schedule(1, early=True), Schedule(1, lookahead_kib=32), Schedule(2, rehearses=True))
-    for schedule in (*map(Schedule, (1, 2, 4)), *map(eager, (1, 2, 4)), *singly):
+    for schedule in (*map(Schedule, (1, 2, 4)), *map(eager, (1, 2, 4))):
         use(monkeypatch, schedule)
         torch.manual_seed(1)
         pair = Pair(weights, 4, drafts, length=1 + drafts if drafts else 3)

@@ -9,7 +9,7 @@ from scripts.harness.inputs import activations, matrix, moe_weights, relative_er
 from tests.kernels.checks import assert_rows_close, captured
 from tests.kernels.test_grouped_moe import SMALL
 from vllm_graft.kernels.grouped_moe import launcher
-from vllm_graft.kernels.grouped_moe.between_norms import Tuning, add_norm_experts
+from vllm_graft.kernels.grouped_moe.between_norms import add_norm_experts
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe
 from vllm_graft.kernels.grouped_moe.reference import grouped_moe_reference
 from vllm_graft.kernels.library import Unsupported
@@ -57,25 +57,25 @@ def run_block(x, residual, norms, weights, **options):
     return out, residual
 
 
-def assert_block_matches(device, tokens, weights, tuning=None):
+def assert_block_matches(device, tokens, weights):
     """It is as close to the reference as the separate launches are, which round their sum.
 
     Both share FP8's far larger error, so over a few rows chance can put either ahead. A GPU adds a
     large batch. The emulator is too slow for that, and repeats one draw.
     """
     batches = [tokens, 2**22 // weights.up.depth] if device.type == "cuda" else [tokens]
-    results = [compared_rows(device, count, weights, tuning) for count in batches]
+    results = [compared_rows(device, count, weights) for count in batches]
     for ours, theirs, reference in torch.cat(results, dim=2):
         assert_rows_close(ours, theirs, roundings=2)
         assert relative_error(ours, reference) <= relative_error(theirs, reference)
 
 
-def compared_rows(device, tokens, weights, tuning):
+def compared_rows(device, tokens, weights):
     """[the norm and the sum; together, apart and exact; tokens; hidden]"""
     hidden = weights.up.depth
     x, residual = activations(device, 2, tokens, hidden, std=0.1)
     norms = a_norm(device, hidden), a_norm(device, hidden)
-    out, total = run_block(x, residual, norms, weights, tuning=tuning)
+    out, total = run_block(x, residual, norms, weights)
     assert_quantized(out)
 
     normed = add_norm(x, residual, *norms[0])
@@ -88,18 +88,18 @@ def compared_rows(device, tokens, weights, tuning):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "shape", "tuning"),
+    ("tokens", "shape"),
     [
-        pytest.param(9, {}, Tuning(), id="experts with no token"),
-        pytest.param(200, {"experts": 3}, Tuning(discards=True), id="lists of several tiles"),
-        pytest.param(20, {"hidden": 768, "width": 256}, Tuning(most_parts=1), id="several columns"),
-        pytest.param(9, {"experts": 12, "top_k": 10}, Tuning(discards=True), id="many choices"),
-        pytest.param(5, {"experts": 256}, Tuning(cublas_router=True), id="given logits"),
-        pytest.param(5, {"experts": 300}, Tuning(cublas_router=True), id="most experts"),
+        pytest.param(9, {}, id="experts with no token"),
+        pytest.param(200, {"experts": 3}, id="lists of several tiles"),
+        pytest.param(20, {"hidden": 768, "width": 256}, id="several columns"),
+        pytest.param(9, {"experts": 12, "top_k": 10}, id="many choices"),
+        pytest.param(5, {"experts": 256}, id="given logits"),
+        pytest.param(5, {"experts": 300}, id="most experts"),
     ],
 )
-def test_the_block_matches_the_references(device, tokens, shape, tuning):
-    assert_block_matches(device, tokens, moe_weights(device, True, **SMALL | shape), tuning)
+def test_the_block_matches_the_references(device, tokens, shape):
+    assert_block_matches(device, tokens, moe_weights(device, True, **SMALL | shape))
 
 
 def test_a_block_takes_routed_and_shared_units(device, monkeypatch):
@@ -152,21 +152,20 @@ def test_bad_arguments_name_their_cause(device):
 def test_model_shapes(cuda, shape):
     weights = moe_weights(cuda, True, **shape)
     assert_block_matches(cuda, 129, weights)
-    assert_block_matches(cuda, 4099, weights, Tuning(cublas_router=True, discards=True))
+    assert_block_matches(cuda, 4099, weights)
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("overlapping")
-@pytest.mark.parametrize("tuning", [Tuning(), Tuning(cublas_router=True, discards=True)])
 @pytest.mark.parametrize("tokens", [200, 3000])
-def test_a_graph_follows_its_inputs_and_repeats_exactly(cuda, tokens, tuning):
+def test_a_graph_follows_its_inputs_and_repeats_exactly(cuda, tokens):
     weights, (x, residual) = moe_weights(cuda, True), activations(cuda, 2, tokens, 2048)
     norms = a_norm(cuda, 2048), a_norm(cuda, 2048)
 
     def twice(between=lambda: None):
-        out, total = run_block(x, residual, norms, weights, tuning=tuning)
+        out, total = run_block(x, residual, norms, weights)
         between()
-        return run_block(out.rows, total, norms, weights, tuning=tuning)[0].rows
+        return run_block(out.rows, total, norms, weights)[0].rows
 
     twice()
     graph, out = captured(twice)

@@ -83,7 +83,7 @@ def test_the_real_shapes(cuda, tokens, depth):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("overlapping")
-@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("tokens", [1, 16, 20, 32])
 def test_a_graph_between_a_projection_and_the_sampler_follows_its_inputs(cuda, tokens):
     head, before = (Matrix(weights_of(cuda, rows, 2048)) for rows in (40_000, 2048))
     copy, x = Int8Head(head), states(head.values, tokens)
@@ -196,6 +196,12 @@ def test_no_tuning_changes_a_bit(device, tuning):
     assert torch.equal(check(weights, x, requests, tuning), check(weights, x, requests))
 
 
+@pytest.mark.parametrize("tokens", [17, 32])
+def test_a_token_of_a_large_batch_keeps_its_top_k(device, tokens):
+    weights = weights_of(device, 520)
+    assert kept(check(weights, states(weights, tokens), [GREEDY] * tokens)) < 520 / 2
+
+
 def test_the_copy_is_refilled_in_place(device):
     head, other = (Matrix(weights_of(device)) for _ in range(2))
     copy = Int8Head(head)
@@ -206,9 +212,9 @@ def test_the_copy_is_refilled_in_place(device):
 
 def test_it_refuses_what_it_cannot_take(device):
     head = Matrix(weights_of(device, 64))
-    copy, x = Int8Head(head), states(head.values, 17)
+    copy, x = Int8Head(head), states(head.values, 33)
     for given, own, vocabulary, count, reason in [
-        (x, head, 64, 17, "over 16 tokens"),
+        (x, head, 64, 33, "over 32 tokens"),
         (x[:1].float(), head, 64, 1, "not BF16 rows"),
         (x[:1], Matrix(head.values[:8]), 8, 1, "another shape"),
         (x[:1], head, 128, 1, "rows of the vocabulary"),
@@ -216,4 +222,4 @@ def test_it_refuses_what_it_cannot_take(device):
     ]:
         with pytest.raises(Unsupported, match=reason):
             top_logits(given, own, copy, *tables(device, vocabulary, [GREEDY] * count))
-    assert [most_tokens(depth) for depth in (2048, 5120, 8192)] == [16, 16, 8]
+    assert [most_tokens(depth) for depth in (2048, 5120, 8192)] == [32, 16, 8]

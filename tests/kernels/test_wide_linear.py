@@ -44,7 +44,7 @@ def test_both_projections_match_the_reference(device, is_fp8, tokens, settings):
 
 
 @pytest.mark.parametrize("splits", [1, 8])
-def test_a_router_gets_fp32_logits(device, splits):
+def test_fp32_results_are_not_rounded(device, splits):
     router, gate = matrix(device, False, 70, 1024), matrix(device, False, 1, 1024)
     x = activations(device, 19, 1024)
     logits = wide_linear(x, router, gate, dtype=torch.float32, settings=cut(32, splits=splits))
@@ -123,7 +123,7 @@ def test_a_timed_shape_is_ours_only_where_it_won(monkeypatch):
         return [n for n in range(1, 600) if wide.settings_if_ours(weights, n)]
 
     monkeypatch.setattr(shapes, "_table", lambda _: {})
-    assert taken() == list(wide.UNTIMED_BATCHES)
+    assert taken() == []
     batches = {16: cut(16), 18: cut(32), 64: None, 510: cut(96), 512: cut(128)}
     monkeypatch.setattr(shapes, "_table", lambda _: {wide.shape_name(weights): batches})
     assert taken() == [16, 17, 18, 510, 511, 512]

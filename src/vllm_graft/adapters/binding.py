@@ -23,7 +23,6 @@ from vllm_graft.adapters import (
     stored_weights,
     trials,
     wide_linear,
-    wide_moe,
 )
 from vllm_graft.adapters.graft import Gone, Symbol, report_ready, report_stock, require_declared
 from vllm_graft.adapters.protocol import Adapter
@@ -56,7 +55,6 @@ _ADAPTERS: tuple[Adapter, ...] = (
     fused_attention,
     linear,
     wide_linear,
-    wide_moe,
     norm,
     prompt_norms,
 )

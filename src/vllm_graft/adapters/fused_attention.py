@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.gated_delta import FORWARD_CONTEXT, GRAPH_MODE
 from vllm_graft.adapters.graft import Symbol, note_launch
@@ -24,7 +23,7 @@ from vllm_graft.kernels.heads.launcher import Heads, check_positions
 from vllm_graft.kernels.library import Unsupported, require
 
 KERNEL = "the attention kernel"
-MAX_TOKENS = 16
+MAX_TOKENS = 32
 BATCHES = f"for decode steps of up to {MAX_TOKENS} tokens"
 
 _LAYER = Symbol(
@@ -71,7 +70,7 @@ def is_meant_for(config: Any) -> bool:
 
 
 def covers(name: str, layer: Any) -> bool:
-    return trials.is_on("fused-attention") and _LAYER.is_type_of(layer)
+    return _LAYER.is_type_of(layer)
 
 
 def bind(layer: Any, config: Any) -> str | None:

@@ -22,7 +22,6 @@ from vllm_graft.adapters import (
     mixed_step,
     model_call,
     steady,
-    trials,
     whole_prompt,
 )
 from vllm_graft.adapters.graft import (
@@ -100,10 +99,8 @@ def _capture_and_bind(stock: Callable[..., int], runner: Any, *, profile_only: b
     try:
         steady.check_runner(runner)
         bind(runner)
-        if trials.is_on("whole-prompts"):
-            whole_prompt.bind(runner)
-        if trials.is_on("mixed-steps"):
-            mixed_step.bind(runner)
+        whole_prompt.bind(runner)
+        mixed_step.bind(runner)
     except Unsupported as reason:
         _logger.info("graft: %s is off: %s", NAME, reason)
     except Gone as gone:

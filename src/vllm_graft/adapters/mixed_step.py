@@ -1,4 +1,4 @@
-"""Runs a small step with prompts and other requests as one CUDA graph.
+"""Runs a step with prompts and other requests as one CUDA graph.
 
 vLLM prepares the step as always, because only the GPU knows the running requests' tokens and
 lengths. The graph reads attention's inputs from the runner's buffers, which vLLM pads for its own
@@ -18,14 +18,13 @@ from vllm_graft.adapters import gated_delta, gated_delta_prefill, whole_graphs
 from vllm_graft.adapters.graft import Symbol, note_launch, report_ready, require_declared
 from vllm_graft.adapters.model_call import NO_SLOT, ModelCall
 from vllm_graft.adapters.tape import Tape
+from vllm_graft.adapters.whole_graphs import SIZES
 from vllm_graft.kernels.gated_delta.mixed import MixedBatch
 from vllm_graft.kernels.gated_delta.standing import StandingBatch
 
 NAME = "the mixed-step graph"
 
-# With more tokens or requests, the GPU's work hides Python's.
-SIZES = (16, 32, 64, 128, 192, 256, 384, 512)
-MOST_REQUESTS = 64
+MOST_REQUESTS = 64  # With more, the GPU's work hides Python's.
 MOST_PROMPTS = 4  # Each place that stays empty still costs the prefill a block for every half head.
 
 _GRAPHS = Symbol(

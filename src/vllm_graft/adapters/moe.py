@@ -238,14 +238,10 @@ def _backend_and_scales(experts: Any) -> tuple[str, torch.Tensor | None, torch.T
 def forward(
     runner: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor
 ) -> torch.Tensor | None:
-    weights, is_padding = weights_of(runner), PADDING_MASK(len(hidden_states))
-    wide = getattr(runner, "graft_wide", None)
-    partial = wide(runner, hidden_states, weights, is_padding) if wide else None
+    partial = own_part(hidden_states, weights_of(runner), PADDING_MASK(len(hidden_states)))
     if partial is None:
-        partial = own_part(hidden_states, weights, is_padding)
-        if partial is None:
-            return None
-        note_launch(KERNEL, runner)
+        return None
+    note_launch(KERNEL, runner)
     return runner._maybe_reduce_final_output(partial, None, output_is_reduced=False)
 
 

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import linear, moe, trials
+from vllm_graft.adapters import linear, moe
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.grouped_moe.between_norms import Unsummed, add_norm_experts, supports
-from vllm_graft.kernels.moe import wide
 from vllm_graft.kernels.norm.launcher import check_norm
 from vllm_graft.kernels.norm.quantizing import Norm, Normed, add_norm_into, can_quantize, quantize
 
@@ -63,10 +62,6 @@ def is_meant_for(config: Any) -> bool:
 
 
 def covers(name: str, model: Any) -> bool:
-    return trials.is_on("prompt-norms") and _is_plain(model)
-
-
-def _is_plain(model: Any) -> bool:
     """Whether this rank has every layer, and nothing lies between a block and the next norm."""
     return _MODEL.is_type_of(model) and all(
         _LAYER.is_type_of(layer)
@@ -166,8 +161,7 @@ def _attend(layer: Any, block: Any, residual: torch.Tensor, positions: torch.Ten
 def _experts(layer: Any, x: torch.Tensor, residual: torch.Tensor) -> Any:
     runner, norm, tokens = layer.mlp.experts, layer.post_attention_layernorm, len(x)
     weights = moe.weights_of(runner)
-    is_wide = hasattr(runner, "graft_wide") and wide.settings_if_ours(weights, tokens)
-    if is_wide or not (moe.takes(weights, tokens) and moe.is_grouped(weights, tokens)):
+    if not (moe.takes(weights, tokens) and moe.is_grouped(weights, tokens)):
         return layer.mlp(norm(x, residual)[0])
     is_padding = moe.PADDING_MASK(tokens)
     results = add_norm_experts(x, residual, _norm_of(norm), weights, is_padding=is_padding)

@@ -26,7 +26,7 @@ from vllm_graft.adapters.tape import Recorder, Tape
 from vllm_graft.kernels.library import Unsupported
 
 NAME = "step replay"
-_PATIENCE = 4  # Equal steps before a recording, which costs about as much as one more.
+_RETURN_STEPS = 4  # Within so many of a request's end, its client often sends the next.
 _FIRST_PAUSE = 64  # Steps left to stock after a failed recording. It doubles with each in a row.
 _BYTES_PER_LOGIT = 16  # The logits, and the FP32 copies that stock's sampler makes of them.
 
@@ -99,7 +99,8 @@ def _bind(runner: Any) -> None:
         steady.SPECULATOR.wrap(propose=_after_execute)
         steady.SPECULATOR.value.graft_replay = None
         runner.speculator.graft_replay = runner.graft_replay
-    report_ready(NAME, f"for steady decode steps of up to {steady.MAX_TOKENS} tokens")
+    limits = f"{steady.MAX_REQUESTS} requests and {steady.MAX_TOKENS} tokens"
+    report_ready(NAME, f"for steady decode steps of up to {limits}")
 
 
 class StepReplay:
@@ -112,6 +113,7 @@ class StepReplay:
         self._tapes: dict[Callable[..., Any], Tape] = {}
         self._shape: object | None = None
         self._repeats = 0
+        self._requests, self._patience = 0, 1
         self._graphs_due: int | None = None  # The launch count at which the last step qualifies.
         self._sampling_repeats = False
         self._paused = 0  # Steps until the next recording.
@@ -133,7 +135,8 @@ class StepReplay:
             self._tapes.clear()
             self._shape, self._repeats = shape, 0
         self._repeats += 1
-        if self._repeats > _PATIENCE and self._play_execute(stock, runner, step):
+        self._note_requests(len(step.num_scheduled_tokens))
+        if self._repeats > self._patience and self._play_execute(stock, runner, step):
             return None
 
         launched = Recorder.vllm_graphs_launched
@@ -142,6 +145,13 @@ class StepReplay:
         if shape is not None and not state.input_batch.has_prefill:
             self._graphs_due = launched + steady.full_graphs_in_step(runner, state)
         return result
+
+    def _note_requests(self, count: int) -> None:
+        """Sets the equal steps before a recording, which costs about as much as one more. A larger
+        batch changes sooner, and waits less for the host."""
+        if count != self._requests:
+            self._patience = max(count // 2, _RETURN_STEPS if count < self._requests else 1)
+            self._requests = count
 
     @torch.inference_mode()
     def _play_execute(self, stock: Any, runner: Any, step: Any) -> bool:

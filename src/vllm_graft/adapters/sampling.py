@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import binding, top_logits, trials
+from vllm_graft.adapters import binding, top_logits
 from vllm_graft.adapters.graft import Gone, Symbol, report_stock
 from vllm_graft.adapters.sampler import KERNEL, SAMPLER, bind
 
@@ -42,8 +42,7 @@ def _load_and_bind(stock: Callable[..., None], runner: Any, *args: Any, **kwargs
         return
     if SAMPLER.is_type_of(runner.sampler):
         move_settings(runner.sampler, runner.device)
-    if trials.is_on("small-head"):
-        top_logits.bind(runner)
+    top_logits.bind(runner)
 
 
 def move_settings(sampler: Any, device: torch.device) -> None:

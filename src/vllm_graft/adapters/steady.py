@@ -11,7 +11,8 @@ from vllm_graft.adapters.graft import Symbol
 from vllm_graft.adapters.sampler import has_stock_processors, takes
 from vllm_graft.kernels.library import require
 
-MAX_TOKENS = 16  # Larger steps take the GPU longer than they take the host.
+# Larger steps take the GPU longer than they take the host, to whose work drafts add much.
+MAX_REQUESTS, MAX_TOKENS = 16, 32
 
 SPECULATOR = Symbol(
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator:MTPSpeculator",
@@ -99,6 +100,7 @@ def shape_of(step: Any) -> object | None:
     """All that a scheduler's output asks of the GPU, or None if no step can repeat this one."""
     if (
         not 0 < step.total_num_scheduled_tokens <= MAX_TOKENS
+        or len(step.num_scheduled_tokens) > MAX_REQUESTS
         or sets_other_fields(step, STEP_FIELDS)
         or sets_other_fields(step.scheduled_cached_reqs, _RUNNING_FIELDS)
         or any(step.scheduled_cached_reqs.new_block_ids)

@@ -3,6 +3,7 @@
 The others are -inf. Sampling would have dropped them, so each request gets the same tokens.
 """
 
+import functools
 import logging
 import sys
 import weakref
@@ -61,7 +62,10 @@ _READS = (
         "vllm.model_executor.layers.logits_processor:LogitsProcessor",
         uses="forward head_dtype org_vocab_size",
     ),
-    Symbol("vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead", uses="tp_size"),
+    Symbol(
+        "vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead",
+        uses="tp_size weight_loader",
+    ),
     Symbol("vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor", uses="np"),
     Symbol("vllm.config.model:ModelConfig", uses="enable_sleep_mode"),
     Symbol("vllm.v1.worker.gpu.input_batch:InputBatch", uses="idx_mapping_np num_draft_tokens"),
@@ -84,6 +88,8 @@ def bind(runner: Any) -> None:
     _bound.add(kernel)
     _RUNNER.wrap(sample=_name_batch, on_target_weights_replaced=_renew)
     _DRAFT_RENEWAL.wrap(refresh_quantized_lm_heads=_renew)
+    weight = kernel.weight()  # A trainer may pass `load_weights` a new head, and tell no runner.
+    weight.weight_loader = functools.partial(_renew, weight.weight_loader)
     offer_calls(_STATE, "compute_sample_logits")
     runner.model_state.graft_kernel = kernel
     runner.model_memory_usage += sum(tensor.nbytes for tensor in kernel.copy.tensors)
@@ -117,6 +123,9 @@ class TopLogits:
     def __init__(self, own_sampler: Any, verifier: Any, model: Any) -> None:
         self._sampler, self._verifier, self._model = own_sampler, verifier, model
         self.copy = Int8Head(self.head())
+
+    def weight(self) -> Any:
+        return self._model.lm_head.weight
 
     def head(self) -> Matrix:
         """Without the rows that pad it. It is looked up at each use, because vLLM may reload it."""
@@ -171,7 +180,7 @@ def _name_batch(
         runner.model_state.graft_batch = None
 
 
-def _renew(stock: Callable[..., None], owner: Any) -> None:
-    stock(owner)
+def _renew(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    stock(*args, **kwargs)
     for kernel in _bound:
         kernel.copy.refill(kernel.head())

@@ -4,18 +4,7 @@ import os
 
 VARIABLE = "VLLM_GRAFT_TRIALS"
 
-TRIALS = (
-    "dense-mlp",
-    "fused-attention",
-    "mixed-steps",
-    "model-family",
-    "prompt-norms",
-    "replay-ranks",
-    "routed-experts",
-    "small-head",
-    "whole-prompts",
-    "wide-linear",
-)
+TRIALS = ("dense-mlp", "model-family", "replay-ranks", "routed-experts")
 
 
 def chosen() -> frozenset[str]:

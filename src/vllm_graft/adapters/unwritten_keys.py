@@ -7,27 +7,37 @@ kernel does both in one, so a request would read rows that another has yet to wr
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.graft import Symbol
 
-_MANAGER = Symbol(
-    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager",
+_COORDINATOR = Symbol(
+    "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator",
     wraps="has_unmaterialized_hit",
-    uses="block_pool",
+    uses="single_type_managers",
     since="0.36.0",
 )
+_STATES = Symbol("vllm.v1.core.single_type_kv_cache_manager:MambaManager", since="0.36.0")
 _READS = (
+    Symbol(
+        "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager",
+        uses="block_pool",
+        since="0.36.0",
+    ),
     Symbol("vllm.v1.core.block_pool:BlockPool", uses="is_block_unmaterialized", since="0.36.0"),
 )
 
 
 def extend(stock: dict[str, Any]) -> None:
-    if trials.is_on("fused-attention"):
-        _MANAGER.wrap(has_unmaterialized_hit=_must_wait)
+    _COORDINATOR.wrap(has_unmaterialized_hit=_must_wait)
 
 
 def _must_wait(
-    stock: Callable[..., bool], manager: Any, blocks: Sequence[Any], *args: Any, **kwargs: Any
+    stock: Callable[..., bool], coordinator: Any, hits: Sequence[Any], *args: Any, **kwargs: Any
 ) -> bool:
-    is_unwritten = manager.block_pool.is_block_unmaterialized
-    return stock(manager, blocks, *args, **kwargs) or any(map(is_unwritten, blocks))
+    """Only a model with recurrent states can have our kernel."""
+    managers = coordinator.single_type_managers
+    if stock(coordinator, hits, *args, **kwargs):
+        return True
+    return any(map(_STATES.is_type_of, managers)) and any(
+        any(map(manager.block_pool.is_block_unmaterialized, blocks))
+        for manager, blocks in zip(managers, hits, strict=False)
+    )

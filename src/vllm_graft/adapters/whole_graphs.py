@@ -20,6 +20,8 @@ from vllm_graft.adapters.graft import Symbol, require_declared
 from vllm_graft.adapters.tape import Recorder, Tape
 from vllm_graft.kernels.library import Unsupported, require
 
+# Each costs time and memory at every start. Beyond the last, the GPU's work hides Python's.
+SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 # Attention splits its keys to fill the card, and each split has a buffer for every row.
 _MOST_SPLIT_ROWS = 2048
 

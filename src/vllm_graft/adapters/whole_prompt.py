@@ -19,11 +19,9 @@ from vllm_graft.adapters.graft import Symbol, note_launch, report_ready
 from vllm_graft.adapters.lone_prompt import STATE_FIELDS, UPLOAD, Chunk, LonePrompt
 from vllm_graft.adapters.model_call import NO_SLOT
 from vllm_graft.adapters.tape import Tape
+from vllm_graft.adapters.whole_graphs import SIZES
 
 NAME = "the whole-prompt graph"
-
-# Each costs time and memory at every start. Beyond the last, the GPU's work hides Python's.
-SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 _ALIGNMENT = 128
 
 _READS = (

@@ -18,7 +18,7 @@ from vllm_graft.verify.sides import Row, Sides
 _HINTS = {
     "differs": "serve with VLLM_GRAFT_KERNELS=0, and report this table with the model's name",
     "drafts differ": "set draft_lm_head_quantization: too many of our drafts would be rejected",
-    "top logits differ": "take small-head out of VLLM_GRAFT_TRIALS, and report this table",
+    "top logits differ": "serve with VLLM_GRAFT_KERNELS=0, and report this table",
     "unknown": "stock vLLM gives values that are not finite on this model: check the checkpoint",
 }
 

@@ -36,11 +36,6 @@ class Settings:
     wide_splits: int = 1  # Of the depth.
     wide_stages: int = 2
     wide_prefetch: int = 0  # Steps of 128 depths past the stages, fetched early into L2.
-    # The wide MoE kernel.
-    item_pairs: int = 32
-    item_stages: int = 4
-    item_up_tiles: int = 1  # Per block.
-    item_down_tiles: int = 4
 
 
 @functools.cache

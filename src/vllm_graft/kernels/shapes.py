@@ -1,8 +1,8 @@
 """What has been timed for single shapes: the batches that ours win, and their launch settings.
 
-`python -m benchmarks tune --models` and `routed` write a table for each card. For each batch of a
-shape it holds the settings that differ from `Settings()`, or null where stock's kernel is to run.
-A shape that is not in the table is ours, with the card's common settings.
+`python -m benchmarks tune --models`, `routed` and `wide` write a table for each card. For each
+batch of a shape it holds the settings that differ from `Settings()`, or null where stock's kernel
+is to run. A shape that is not in the table is ours, with the card's common settings.
 """
 
 import functools
@@ -37,15 +37,12 @@ def is_ours(device: torch.device, name: str, tokens: int) -> bool:
     return not batches or all(batches[batch] for batch in _around(batches, tokens))
 
 
-def is_timed(device: torch.device, name: str) -> bool:
-    return name in _table(device)
-
-
 def settings_if_won(device: torch.device, name: str, tokens: int) -> Settings | None:
     """For a kernel that takes nothing outside the batches at which it was timed."""
-    batches = _table(device)[name]
-    has_won = min(batches) <= tokens <= max(batches) and is_ours(device, name, tokens)
-    return settings_of(device, name, tokens) if has_won else None
+    batches = _table(device).get(name)
+    if batches and min(batches) <= tokens <= max(batches) and is_ours(device, name, tokens):
+        return settings_of(device, name, tokens)
+    return None
 
 
 def describe(device: torch.device, name: str, most_tokens: int | None) -> str | None:

@@ -29,8 +29,9 @@ class Settings:
 
 
 def default_settings(tokens: int, max_tokens: int) -> Settings:
-    """A graph serves every length, so only the batch's shape may choose."""
-    return Settings()
+    """A graph serves every length, so only the batch's shape may choose. Many requests leave
+    some multiprocessors without a split, so the others keep more keys on their way."""
+    return Settings(stages=5) if tokens > 16 else Settings()
 
 
 @dataclass(frozen=True)

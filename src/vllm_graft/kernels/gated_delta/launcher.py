@@ -33,11 +33,6 @@ class Schedule(NamedTuple):
 
     strands: int  # The blocks among which a head's requests are dealt.
     early: bool = False  # A block asks for its next checkpoint before it replays this one's ring.
-    lookahead_kib: int = 0  # So much of the checkpoint after that one goes to L2. At most 64.
-    # A warp convolves two tokens at once, and reads the state with a query and a key at once. A
-    # full ring's checkpoint is stored while the inputs are on their way.
-    paired: bool = False
-    rehearses: bool = False  # A block first runs a turn dry, to fetch its instructions.
 
 
 class _RingParams(ctypes.Structure):
@@ -110,7 +105,7 @@ class Decode:
         count = multiprocessors(self._device)
         if self._ring:
             require(self._ring.cursors or requests.starts is None, "drafts need the ring's cursors")
-            schedule = self.schedule or default_schedule(p.value_heads, count)
+            schedule = self.schedule or default_schedule(p.value_heads, p.requests, count)
             launch("gated_delta_ring", _RingParams(p, self._ring, schedule), self._device)
             return
         p.shares, p.lookahead = _shares(p, count), _lookahead(p, count)
@@ -129,6 +124,7 @@ def _lookahead(p: _Params, multiprocessors: int) -> int:
     return multiprocessors if p.value_heads * p.requests > 2 * multiprocessors else 0
 
 
-def default_schedule(value_heads: int, multiprocessors: int) -> Schedule:
-    """Two blocks fit on an SM."""
-    return Schedule(strands=max(1, 2 * multiprocessors // value_heads))
+def default_schedule(value_heads: int, requests: int, multiprocessors: int) -> Schedule:
+    """Two blocks fit on an SM. With a few turns for each, asking early was timed slower."""
+    strands = max(1, 2 * multiprocessors // value_heads)
+    return Schedule(strands, early=not strands < requests <= 8 * strands)

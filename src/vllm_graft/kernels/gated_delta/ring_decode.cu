@@ -13,9 +13,9 @@
 
 namespace graft::ring {
 
-// launcher.py describes these. None of them changes a result.
+// launcher.py describes these. Neither changes a result.
 struct Schedule {
-  int strands, early, lookahead_kib, paired, rehearses;
+  int strands, early;
 };
 
 struct DecodeParams {
@@ -73,7 +73,7 @@ GRAFT_DEVICE float dot(float4 a, float4 b) {
   return sum_lanes(fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x))));
 }
 
-template <int kTokens, bool kPaired>
+template <int kTokens>
 class Head {
  public:
   GRAFT_DEVICE Head(const DecodeParams& params)
@@ -90,53 +90,47 @@ class Head {
       fetch_kept(s.turns[index], s.inputs[0]);
     }
 
-    // Round -1 is a rehearsal, which brings the instructions into the caches while the first copies
-    // are on their way. It computes with whatever shared memory holds, and writes only there.
 #pragma unroll 1
-    for (int round = schedule.rehearses ? -1 : 0; index < turns; ++round) {
+    for (int round = 0; index < turns; ++round) {
       const Turn& turn = s.turns[index];
       Inputs<kTokens>& inputs = s.inputs[round & 1];
-      const int tokens = kTokens == 1 ? 1 : turn.tokens;
-      const bool is_real = round >= 0, folds = turn.cursor.count + tokens > ring.window;
-      State state = {};
-      if (is_real) {
-        const int next = next_real(index + 1);
-        const float last_log = rebuild(state, turn, next, round);
-        if (thread == 0) s.turns[index].last_log = folds ? 0.0f : last_log;
-        index = next;
-        if (round == 0) {
-          wait_for_earlier_kernels();
-          fetch_inputs(turn, inputs);
-        }
-        if (folds && kPaired) state.store(checkpoint(turn), {0, 1});
-        s.inputs_landed.wait(round);
-        cluster_arrive();
-        __syncthreads();
+      const int tokens = kTokens == 1 ? 1 : turn.tokens, next = next_real(index + 1);
+      const bool folds = turn.cursor.count + tokens > ring.window;
+      State state;
+      const float last_log = rebuild(state, turn, next, round);
+      if (thread == 0) s.turns[index].last_log = folds ? 0.0f : last_log;
+      index = next;
+      if (round == 0) {
+        wait_for_earlier_kernels();
+        fetch_inputs(turn, inputs);
+      }
+      if (folds) state.store(checkpoint(turn), {0, 1});
+      s.inputs_landed.wait(round);
+      cluster_arrive();
+      __syncthreads();
 
-        if (index < turns) {
-          if (!schedule.early) fetch_checkpoint(index);
-          fetch_kept(s.turns[index], s.inputs[~round & 1]);
-          fetch_inputs(s.turns[index], s.inputs[~round & 1]);
-        }
-        if (folds && !kPaired) state.store(checkpoint(turn), {0, 1});
+      if (index < turns) {
+        if (!schedule.early) fetch_checkpoint(index);
+        fetch_kept(s.turns[index], s.inputs[~round & 1]);
+        fetch_inputs(s.turns[index], s.inputs[~round & 1]);
       }
       mix(inputs, tokens);
       __syncthreads();
 
       overlap(tokens);
-      read(state, tokens);
+#pragma unroll 1
+      for (int token = 0; token < tokens; ++token) state.read_both(s.mixed[token], s.reads[token]);
       __syncthreads();
 
-      if (is_real) cluster_wait();
+      cluster_wait();
       if (const int token = warp_id(); token < tokens) {
         float4 update;
         const float4 out = solve(token, update);
-        bf16* gate = inputs.window[kHistory + token][kGate] + lane_id() * 4;
-        const Four normed = gated_norm(out, Four::load(gate), s.norm_weight[lane_id()], p.epsilon);
-        normed.store(is_real ? out_of(turn.first + token) : gate);
-        if (is_real) append(turn, token, update, folds);
+        const Four gate = Four::load(inputs.window[kHistory + token][kGate] + lane_id() * 4);
+        gated_norm(out, gate, s.norm_weight[lane_id()], p.epsilon).store(out_of(turn.first + token));
+        append(turn, token, update, folds);
       }
-      if (is_real) keep_history(turn, inputs, tokens);
+      keep_history(turn, inputs, tokens);
     }
     wait_for_earlier_kernels();
     zero_other_rows();
@@ -206,9 +200,6 @@ class Head {
     if (lane_id() == 0) {
       landed.expect(kStateBytes);
       landed.copy_weights(stage(), checkpoint(s.turns[index]), kStateBytes, false);
-      if (const int later = schedule.lookahead_kib ? next_real(index + 1) : turns; later < turns) {
-        prefetch_to_l2(checkpoint(s.turns[later]), schedule.lookahead_kib * 1024);
-      }
     }
     landed.arrive_after_words();
   }
@@ -255,8 +246,7 @@ class Head {
   GRAFT_DEVICE void mix(const Inputs<kTokens>& inputs, int tokens) {
     if (warp_id() == kWarps - 1) gate(inputs, tokens);
     // In pairs, the tokens leave out the warp that fetches and the one that gates.
-    constexpr int kAtOnce = kPaired && kTokens > 1 ? 2 : 1;
-    constexpr int kMixers = kPaired ? kWarps - 2 : kWarps;
+    constexpr int kAtOnce = kTokens > 1 ? 2 : 1, kMixers = kWarps - 2;
     if (warp_id() >= kMixers) return;
 #pragma unroll 1
     for (int task = warp_id(); task < ceil_div(tokens, kAtOnce) * kConvolved; task += kMixers) {
@@ -294,18 +284,6 @@ class Head {
         if (lane_id() == earlier) own = product;
       }
       if (lane_id() <= token) s.overlaps[token][which][lane_id()] = decay * own;
-    }
-  }
-
-  GRAFT_DEVICE void read(const State& state, int tokens) {
-#pragma unroll 1
-    for (int token = 0; token < tokens; ++token) {
-      if constexpr (kPaired) {
-        state.read_both(s.mixed[token], s.reads[token]);
-      } else {
-        state.read(s.mixed[token][kQuery], s.reads[token][kQuery]);
-        state.read(s.mixed[token][kKey], s.reads[token][kKey]);
-      }
     }
   }
 
@@ -394,12 +372,12 @@ class Head {
   const int own_channel = first_channel(part) + column;
 };
 
-template <int kTokens, bool kPaired>
+template <int kTokens>
 GRAFT_KERNEL(kThreads, kTokens <= 4 ? 2 : 1)
 graft_gated_delta_ring_kernel(const __grid_constant__ DecodeParams params) {
   let_next_kernel_start();
   if (!params.step.read_state_early) wait_for_earlier_kernels();
-  Head<kTokens, kPaired>(params).run();
+  Head<kTokens>(params).run();
 }
 
 template <int kTokens>
@@ -412,9 +390,7 @@ const char* launch_decode_for(const DecodeParams& params, void* stream) {
                            (p.requests > strands) * kStateBytes;
   const Grid grid = {dim3(p.value_heads, strands), kThreads, shared_bytes,
                      p.value_heads / p.key_heads};
-  return launch(schedule.paired ? graft_gated_delta_ring_kernel<kTokens, true>
-                                : graft_gated_delta_ring_kernel<kTokens, false>,
-                grid, params, stream);
+  return launch(graft_gated_delta_ring_kernel<kTokens>, grid, params, stream);
 }
 
 // Up to four tokens and a window of 16, two blocks fit on an SM.
@@ -424,7 +400,6 @@ const char* launch_decode(const DecodeParams& params, void* stream) {
   const int tokens = params.step.max_tokens;
   if (tokens > kMaxTokens) return "too many tokens for one request";
   if (params.ring.window > kMaxWindow) return "too long a ring";
-  if (unsigned(params.schedule.lookahead_kib) > kStateBytes / 1024) return "too long a lookahead";
   if (tokens == 1) return launch_decode_for<1>(params, stream);
   return tokens <= 4 ? launch_decode_for<4>(params, stream)
                      : launch_decode_for<kMaxTokens>(params, stream);

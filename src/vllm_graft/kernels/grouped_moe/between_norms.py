@@ -20,15 +20,6 @@ from vllm_graft.kernels.norm.quantizing import (
 _LINE_BYTES = 128
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """Any values give a right result. `python -m benchmarks prompt_norms` times them."""
-
-    most_parts: int = 8  # Into which the router's product is cut along its depth.
-    cublas_router: bool = False  # For a multiple of 256 experts.
-    discards: bool = False  # Whether L2 may drop the experts' results once they are read.
-
-
 class _EdgeParams(ctypes.Structure):
     _fields_ = (
         ("norm", NormParams),
@@ -44,12 +35,12 @@ class Unsummed:
 
     _params: launcher.Params
     _workspace: torch.Tensor | None
-    _discards: bool
 
     def add_norm_into(self, out: Normed, residual: torch.Tensor, norm: Norm) -> None:
         """As the function of this name, with the block's output for x."""
         require(self._workspace is not None, "the experts' results have been summed already")
-        edge = _EdgeParams(norm_params(out, residual, norm), self._params, None, self._discards)
+        discards = self._params.results % _LINE_BYTES == 0
+        edge = _EdgeParams(norm_params(out, residual, norm), self._params, None, discards)
         require(
             residual.shape == (self._params.tokens, self._params.hidden),
             "the residual is not of the block's shape",
@@ -62,10 +53,6 @@ def supports(weights: MoeWeights) -> bool:
     return launcher.supports(weights) and weights.shared_down.depth == weights.down.depth
 
 
-def default_tuning(tokens: int) -> Tuning:
-    return Tuning()
-
-
 def add_norm_experts(
     x: torch.Tensor,
     residual: torch.Tensor,
@@ -73,22 +60,21 @@ def add_norm_experts(
     weights: MoeWeights,
     *,
     is_padding: torch.Tensor | None = None,
-    tuning: Tuning | None = None,
 ) -> Unsummed:
     """Adds x to `residual` in place, and runs the experts on the sum's norm."""
     require(supports(weights), "the experts are not FP8, or the shared one has another width")
     require_rows_like(x, residual)
-    tuning, normed = tuning or default_tuning(len(x)), torch.empty_like(x)
-    params, workspace = launcher.block_params(normed, weights, None, is_padding, tuning.most_parts)
+    normed = torch.empty_like(x)
+    params, workspace = launcher.block_params(normed, weights, None, is_padding)
     first = norm_params(Normed(normed), residual, norm)
     first.values, first.scales = params.inputs, params.input_scales
     first.token_stride, first.group_stride = params.hidden // BLOCK, 1
     launch("grouped_enter", _EdgeParams(first, params, address(x)), x.device)
-    if tuning.cublas_router and weights.router.rows % launcher.UNIT_COLUMNS == 0:
+    if weights.router.rows % launcher.UNIT_COLUMNS == 0:  # Then cuBLAS gives our layout, sooner.
         logits = _fp32_product(normed, weights.router.values)
         params.router, params.logits, params.parts = None, address(logits), 1
     launch("grouped_experts", params, x.device)
-    return Unsummed(params, workspace, tuning.discards and params.results % _LINE_BYTES == 0)
+    return Unsummed(params, workspace)
 
 
 def _fp32_product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -42,11 +42,7 @@ def grouped_moe(
 
 
 def block_params(
-    x: torch.Tensor,
-    weights: MoeWeights,
-    out: torch.Tensor | None,
-    is_padding: torch.Tensor | None,
-    most_parts: int = 8,
+    x: torch.Tensor, weights: MoeWeights, out: torch.Tensor | None, is_padding: torch.Tensor | None
 ) -> tuple[Params, torch.Tensor]:
     """Without `out` nothing is summed, and the workspace keeps the shared expert's results too."""
     _require_supported(weights)
@@ -56,7 +52,7 @@ def block_params(
         is_padding is None or is_dense(is_padding, torch.bool, tokens),
         "the padding mask is not one bool per token",
     )
-    parts = _router_parts(tokens, weights, multiprocessors(x.device), most_parts)
+    parts = _router_parts(tokens, weights, multiprocessors(x.device))
     logits = parts * tokens * _router_columns(weights) * UNIT_COLUMNS
     params, workspace = routed_params(x, weights, weights.router.rows, out, logits)
     params.router, params.parts = address(weights.router.values), parts
@@ -106,11 +102,11 @@ def _router_columns(weights: MoeWeights) -> int:
     return -(-weights.router.rows // UNIT_COLUMNS)
 
 
-def _router_parts(tokens: int, weights: MoeWeights, blocks: int, most: int) -> int:
+def _router_parts(tokens: int, weights: MoeWeights, blocks: int) -> int:
     """The most parts of its depth that the router's product can run side by side."""
     units = -(-tokens // _UNIT_ROWS) * _router_columns(weights)
     steps = weights.router.depth * weights.router.values.element_size() // BLOCK
-    fitting = (n for n in (2, 4, 8) if n <= most and steps % n == 0 and n * units <= blocks)
+    fitting = (n for n in (2, 4, 8) if steps % n == 0 and n * units <= blocks)
     return max(fitting, default=1)
 
 

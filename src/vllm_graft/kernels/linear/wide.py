@@ -13,8 +13,6 @@ from vllm_graft.kernels.matrix import BLOCK, Matrix, MatrixParams
 from vllm_graft.kernels.settings import Settings, multiprocessors
 
 MAX_TOKENS = 512
-# For a shape that has not been timed. Past these, products in BF16 take longer than the memory.
-UNTIMED_BATCHES = range(33, 129)
 
 _TILE_TOKENS = (16, 32, 64, 96, 128)
 _GROUP_ROWS = 64
@@ -45,10 +43,7 @@ def shape_name(weights: Matrix) -> str:
 
 
 def settings_if_ours(weights: Matrix, tokens: int) -> Settings | None:
-    device, name = weights.values.device, shape_name(weights)
-    if shapes.is_timed(device, name):
-        return shapes.settings_if_won(device, name, tokens)
-    return candidates(weights, tokens)[0] if tokens in UNTIMED_BATCHES else None
+    return shapes.settings_if_won(weights.values.device, shape_name(weights), tokens)
 
 
 def reads(x: torch.Tensor) -> bool:

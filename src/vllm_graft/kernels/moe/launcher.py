@@ -1,7 +1,6 @@
 """Launches the MoE block: the router's projection, then route.cu, up.cu and down.cu."""
 
 import ctypes
-from collections.abc import Sequence
 
 import torch
 
@@ -48,49 +47,33 @@ def moe(
     is_padding: torch.Tensor | None = None,
     settings: Settings | None = None,
     folds_choice: bool = True,
-    logits: Sequence[torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """This rank's part of the block's output. Padded rows reach no routed expert and give zeros.
 
-    With `folds_choice`, one token needs no route.cu, and gets the same bits. `logits` are those of
-    the router and the shared gate, if they are already computed.
+    With `folds_choice`, one token needs no route.cu, and gets the same bits.
     """
     tokens = x.shape[0]
     require(tokens <= MAX_TOKENS, f"there are over {MAX_TOKENS} tokens")
-    settings = settings or default_settings(weights, tokens)
-    logits = logits or router_logits(x, weights, settings)
-    out = x.new_empty(x.shape)
-    params, _buffers = block_params(x, weights, logits, is_padding, out, settings)
-    params.folds_choice = folds_choice and tokens == 1
-    for kernel in ("moe_route", "moe_up", "moe_down")[params.folds_choice :]:
-        launch(kernel, params, x.device)
-    return out
-
-
-def router_logits(x: torch.Tensor, weights: MoeWeights, settings: Settings) -> list[torch.Tensor]:
-    for_router = Settings(short_stages=2, short_groups=settings.router_groups)
-    return linear(x, weights.router, weights.shared_gate, dtype=torch.float32, settings=for_router)
-
-
-def block_params(
-    x: torch.Tensor,
-    weights: MoeWeights,
-    logits: Sequence[torch.Tensor],
-    is_padding: torch.Tensor | None,
-    out: torch.Tensor,
-    settings: Settings,
-) -> tuple[Params, dict[str, torch.Tensor]]:
-    """Keep the buffers and the logits until the launches are queued."""
     require(
-        is_padding is None or is_dense(is_padding, torch.bool, len(x)),
+        is_padding is None or is_dense(is_padding, torch.bool, tokens),
         "the padding mask is not one bool per token",
     )
-    params, buffers = routed_params(x, weights, weights.router.rows, out, settings)
+    settings = settings or default_settings(weights, tokens)
+    for_router = Settings(short_stages=2, short_groups=settings.router_groups)
+    logits = linear(
+        x, weights.router, weights.shared_gate, dtype=torch.float32, settings=for_router
+    )
+
+    out = x.new_empty(x.shape)
+    params, _buffers = routed_params(x, weights, weights.router.rows, out, settings)
     params.logits, params.shared_logits = map(address, logits)
     params.is_padding = address(is_padding)
     params.shared_up, params.shared_down = weights.shared_up.params(), weights.shared_down.params()
     params.shared_width = weights.shared_down.depth
-    return params, buffers
+    params.folds_choice = folds_choice and tokens == 1
+    for kernel in ("moe_route", "moe_up", "moe_down")[params.folds_choice :]:
+        launch(kernel, params, x.device)
+    return out
 
 
 def routed_params(
@@ -99,7 +82,7 @@ def routed_params(
     """All but the router and the shared expert. Keep the buffers until the launches are queued."""
     tokens = x.shape[0]
     pairs, width = tokens * (weights.top_k + 1), weights.down.depth
-    max_items = most_items(tokens, weights)
+    max_items = _most_items(tokens, weights)
     buffers = {
         "plan": x.new_empty(1 + max_items * _ITEM_WORDS, dtype=torch.int32),
         "pair_weights": x.new_empty(pairs, dtype=torch.float32),
@@ -132,8 +115,8 @@ def routed_params(
     return params, buffers
 
 
-def most_items(tokens: int, weights: Experts, item_pairs: int = _ITEM_PAIRS) -> int:
+def _most_items(tokens: int, weights: Experts) -> int:
     """Each expert has at most one item that is not full, and no item is empty."""
     routed_pairs = tokens * weights.top_k
-    routed = min(routed_pairs, weights.local_experts + routed_pairs // item_pairs)
-    return -(-tokens // item_pairs) + routed
+    routed = min(routed_pairs, weights.local_experts + routed_pairs // _ITEM_PAIRS)
+    return -(-tokens // _ITEM_PAIRS) + routed

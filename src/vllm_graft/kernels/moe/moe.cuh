@@ -121,7 +121,6 @@ GRAFT_DEVICE void prefetch_guess(const MoeParams& p) {
   }
 }
 
-const char* launch_choose(const MoeParams& p, void* stream);
 const char* launch_up(const MoeParams& p, void* stream);
 const char* launch_down(const MoeParams& p, void* stream);
 

@@ -11,9 +11,10 @@ from vllm_graft.kernels.sampling import launcher as sampling
 from vllm_graft.kernels.settings import multiprocessors
 from vllm_graft.kernels.top_logits.int8_head import BUCKET_ROWS, Int8Head
 
-MAX_TOKENS = 16
+MAX_TOKENS = 32
 
 _GROUP_TOKENS = 4
+_GROUPS = (1, 2, 3, 4, 6, 8)  # Those for which the pass is compiled.
 _TOKEN_TERMS = 5
 _STAGE_BYTES = 4096
 _SHARED_BYTES = 226 * 1024  # Beside the barriers.
@@ -24,7 +25,7 @@ class Tuning:
     """It changes speed only, never a result."""
 
     warps: int = 8
-    stages: int = 3  # Of 4 KiB, for each warp. It gets fewer if the tokens leave no room.
+    stages: int = 4  # Of 4 KiB, for each warp. It gets fewer if the tokens leave no room.
     blocks: int = 1  # Per multiprocessor, in the pass over the copy.
     rescore_blocks: int = 2  # Per multiprocessor.
 
@@ -48,8 +49,8 @@ class _Params(ctypes.Structure):
 
 def most_tokens(depth: int) -> int:
     """Their levels must leave room for two stages of eight warps."""
-    groups = (_SHARED_BYTES - 16 * _STAGE_BYTES) // (2 * _GROUP_TOKENS * depth)
-    return min(groups * _GROUP_TOKENS, MAX_TOKENS)
+    room = (_SHARED_BYTES - 16 * _STAGE_BYTES) // (2 * _GROUP_TOKENS * depth)
+    return min(_GROUP_TOKENS * max((n for n in _GROUPS if n <= room), default=0), MAX_TOKENS)
 
 
 def top_logits(
@@ -68,7 +69,7 @@ def top_logits(
     require(len(x) <= most_tokens(head.depth), f"there are over {most_tokens(head.depth)} tokens")
     copy.check(head)
     tuning, tokens = tuning or Tuning(), len(x)
-    groups = -(-tokens // _GROUP_TOKENS)
+    groups = min(n for n in _GROUPS if n * _GROUP_TOKENS >= tokens)
     level_bytes = groups * _GROUP_TOKENS * 2 * head.depth
     out = x.new_empty((tokens, head.rows))
     scratch = (

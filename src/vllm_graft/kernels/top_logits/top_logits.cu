@@ -102,9 +102,12 @@ struct Rescoring {
   }
 
   GRAFT_DEVICE void store(const Params& p, const Totals<kGroups>& sums, int first) const {
-    const int own = threadIdx.x % kTileRows, token = threadIdx.x / kTileRows;
-    if (first + own >= count || token >= p.tokens()) return;
-    p.out[token * p.tables.row_stride + rows[first + own]] = round_to_bf16(sums.at(token, own));
+    const int own = threadIdx.x % kTileRows;
+    if (first + own >= count) return;
+#pragma unroll 1
+    for (int token = threadIdx.x / kTileRows; token < p.tokens(); token += kStreamThreads / kTileRows) {
+      p.out[token * p.tables.row_stride + rows[first + own]] = round_to_bf16(sums.at(token, own));
+    }
   }
 };
 
@@ -173,8 +176,10 @@ const char* launch_top_logits(const Params& p, void* stream) {
                       : p.groups == 2 ? graft_bounds_kernel<2>
                       : p.groups == 3 ? graft_bounds_kernel<3>
                       : p.groups == 4 ? graft_bounds_kernel<4>
+                      : p.groups == 6 ? graft_bounds_kernel<6>
+                      : p.groups == 8 ? graft_bounds_kernel<8>
                                       : nullptr;
-  if (!bounds) return "a pass takes 1 to 4 groups of tokens";
+  if (!bounds) return "a pass takes 1 to 4, 6 or 8 groups of tokens";
   const int tokens = p.tables.rows;
   const int scan_bytes = sizeof(ScanBarriers) + p.groups * kGroupTokens * p.depth +
                          p.warps * p.stages * sizeof(BucketRun);
@@ -186,6 +191,7 @@ const char* launch_top_logits(const Params& p, void* stream) {
   if (!error) error = launch(bounds, scan, p, stream);
   if (!error) error = launch(graft_floor_kernel, floor, p, stream);
   if (error) return error;
+  if (tokens > 2 * kGroupTokens) return launch_rescore<4>(p, stream);
   return tokens <= kGroupTokens ? launch_rescore<1>(p, stream) : launch_rescore<2>(p, stream);
 }
 

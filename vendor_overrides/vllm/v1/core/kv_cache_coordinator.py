@@ -1,5 +1,5 @@
 # Description: With our attention kernel, make a prefix hit wait for the step that writes its keys
-#  It acts only under the trial `fused-attention`.
+#  It acts only on a model that has recurrent states.
 # Kind: feature
 # Releases: >=0.36.0
 # Upstream: none; stock's attention has no need of it

@@ -1,7 +1,8 @@
 # Description: Replay the work around a small decode step from CUDA graphs
 #  Stock launches it from Python on every step, which takes longer than our kernels do. The
-#  sampler also moves to our kernel, and its settings from host memory to the GPU's. On trial,
-#  MTP drafts come from a 4-bit copy of the vocabulary head.
+#  sampler also moves to our kernel, and its settings from host memory to the GPU's. Drafts and
+#  top logits come from small copies of the vocabulary head, and steps with prompts from
+#  whole graphs.
 # Kind: feature
 # Releases: >=0.35.0
 # Upstream: none; the replay is this kit's own
