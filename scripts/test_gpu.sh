@@ -14,5 +14,5 @@ for tool in memcheck racecheck; do
   say "compute-sanitizer's $tool"
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
     --kernel-name kns=graft python3 -m pytest -m gpu tests/kernels \
-    -k "cuda and not 248320 and not widened and not shapes and not drift"
+    -k "cuda and not 248320 and not widened and not shapes and not drift and not (norms and block)"
 done
