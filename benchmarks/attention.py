@@ -28,8 +28,14 @@ from vllm_graft.kernels.linear.launcher import linear
 LENGTHS = (200, 1_200, 16_000, 64_000)
 # Requests, and the new tokens of each.
 SHAPES = ((1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (24, 1), (32, 1), (1, 4), (2, 4), (4, 4), (8, 4))
-# Beyond what the adapter takes, and one long request among short ones.
-_EXTRAS = ([(1_200, 4)] * 20, [(16_000, 4)] * 24, [(64_000, 1)] + [(200, 1)] * 7)
+_LARGE = ((48, 1), (64, 1), (128, 1), (256, 1), (20, 4), (48, 4))
+# Larger batches, of even and uneven lengths, and one long request among short ones.
+_EXTRAS = (
+    *([(length, new)] * count for length in (280, 16_000) for count, new in _LARGE),
+    *([(200 + 2_200 * i // count, new) for i in range(count)] for count, new in _LARGE),
+    [(64_000, 1)] + [(200, 1)] * 7,
+    [(64_000, 1)] + [(200, 1)] * 63,
+)
 SETTINGS = (
     Settings(32, 2),
     Settings(32, 2, least_tiles=2),
@@ -133,16 +139,16 @@ def _measure(model: Model, requests: Requests) -> dict[str, Any]:
             carry_on()
             return math.nan, math.nan
 
-    default = default_settings(len(places), batches[0].max_tokens)
+    default = default_settings(len(places), len(requests))
     ours = {_name(each): error_and_time(model.ours, each) for each in (*SETTINGS, default)}
     times = {name: time for name, (_, time) in ours.items()}
     best = min(times, key=lambda name: _worst_if_nan(times[name]))
     stock_error, stock_us = error_and_time(model.stock)
-    contexts = dict.fromkeys(str(cached) for cached, _ in requests)
+    contexts = dict.fromkeys(str(extreme(requests)[0]) for extreme in (min, max))
     return {
         "requests": len(requests),
         "new": batches[0].max_tokens,
-        "context": " and ".join(contexts),
+        "context": " to ".join(contexts),
         "projections_us": model.time(x, lambda qkv, _: qkv[:, : model.heads.queries * HEAD]),
         "stock_us": stock_us,
         "ours_us": times[_name(default)],

@@ -159,6 +159,20 @@ def test_stock_keeps_other_configurations(build, owner, name, value, reason):
     assert not getattr(built.attention, "graft_kernel", None)
 
 
+@pytest.mark.parametrize("trials", ["", "large-attention"])
+def test_a_larger_step_is_ours_on_trial(build, trials):
+    import torch
+
+    from scripts.harness.attention_inputs import paged_cache
+    from scripts.harness.attention_layer import in_step
+
+    built = build(trials=trials)
+    layer, x = built.attention, torch.ones(33, 256).bfloat16()
+    layer.attn.kv_cache = paged_cache("cpu", 2, 34, 16)
+    with in_step(layer, built.config, step_of(built, [(3, 1)] * 33)):
+        assert (layer.graft_kernel(layer, torch.arange(33), x) is not None) == bool(trials)
+
+
 def test_packed_projections_around_it_are_still_named(build, kept):
     assert build("awq", "model-family").attention.graft_kernel
     assert "model.layers.*.self_attn.qkv_proj" in kept()

@@ -22,6 +22,4 @@ def test_every_setting_is_checked_and_a_failure_loses_no_other(monkeypatch):
     assert math.isnan(times.pop("32/8/1/1")), "these stages do not fit"
     assert times == {"16/4/1/1": 1.0, "32/2/1/1": 1.0}
     assert math.isnan(row["stock_us"]), "FlashAttention needs a GPU"
-    assert "40 and 3" in attention.attention_tables(
-        [row | {"settings_us": times | {"32/8/1/1": 3}}]
-    )
+    assert "3 to 40" in attention.attention_tables([row | {"settings_us": times | {"32/8/1/1": 3}}])

@@ -80,8 +80,14 @@ def test_more_splits_than_one_round_of_the_combination(device, requests):
     step.check(settings=Settings(16, 2, blocks=20))
 
 
-def test_the_most_requests(device):
-    Step(device, [(3 * i, 1) for i in range(32)], queries=2).check()
+@pytest.mark.parametrize("requests", [32, 33, 70])
+def test_a_full_band_of_requests_and_several(device, requests):
+    Step(device, [(3 * i % 100, 1 + i % 2) for i in range(requests)], queries=2, keys=2).check()
+
+
+def test_a_whole_band_may_be_padding(device):
+    step = Step(device, [(40, 1)] * 3 + [(0, 0)] * 62 + [(9, 2)] + [(0, 0)] * 31, 2, padding=3)
+    assert step.check().any(1).tolist() == [True] * 5 + [False] * 3
 
 
 def test_text_positions_have_one_axis(device):
@@ -127,8 +133,8 @@ def test_what_does_not_fit_is_refused(device):
         Step(device, [(3, 3)], queries=16).run()
     with pytest.raises(Unsupported, match="not a multiple of 16"):
         Step(device, [(3, 1)], rows=24).run()
-    with pytest.raises(Unsupported, match="1 to 32 requests"):
-        Step(device, [(3, 1)] * 33)
+    with pytest.raises(Unsupported, match="1 to 256 requests"):
+        Step(device, [(3, 1)] * 257)
     step = Step(device, [(3, 1)])
     with pytest.raises(Unsupported, match="not int32"):
         dataclasses.replace(step.batch, lengths=step.batch.lengths.long())

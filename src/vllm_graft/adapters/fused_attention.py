@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.gated_delta import FORWARD_CONTEXT, GRAPH_MODE
 from vllm_graft.adapters.graft import Symbol, note_launch
@@ -23,8 +24,8 @@ from vllm_graft.kernels.heads.launcher import Heads, check_positions
 from vllm_graft.kernels.library import Unsupported, require
 
 KERNEL = "the attention kernel"
-MAX_TOKENS = 32
-BATCHES = f"for decode steps of up to {MAX_TOKENS} tokens"
+MAX_TOKENS, _TRIAL_TOKENS = 32, 256
+BATCHES = "for small decode steps"
 
 _LAYER = Symbol(
     "vllm.model_executor.models.qwen3_next:Qwen3NextAttention",
@@ -73,15 +74,16 @@ def covers(name: str, layer: Any) -> bool:
     return _LAYER.is_type_of(layer)
 
 
-def bind(layer: Any, config: Any) -> str | None:
+def bind(layer: Any, config: Any) -> str:
     """Attention of another kind is the operator's choice, to which `require` does not object."""
     try:
         check(layer, config)
     except Unsupported as reason:
         return f"for no batch: {reason}"
     offer_calls(_LAYER, "forward")
-    layer.graft_kernel = _forward
-    return None
+    most_tokens = _TRIAL_TOKENS if trials.is_on("large-attention") else MAX_TOKENS
+    layer.graft_kernel = functools.partial(_forward, most_tokens)
+    return f"for decode steps of up to {most_tokens} tokens"
 
 
 def check(layer: Any, config: Any) -> None:
@@ -124,11 +126,13 @@ def heads_of(layer: Any) -> Heads:
     )
 
 
-def _forward(layer: Any, positions: torch.Tensor, hidden_states: Any) -> torch.Tensor | None:
+def _forward(
+    most_tokens: int, layer: Any, positions: torch.Tensor, hidden_states: Any
+) -> torch.Tensor | None:
     context, tokens = FORWARD_CONTEXT(), positions.shape[-1]
     mode, cache = context.cudagraph_runtime_mode, layer.attn.kv_cache
     # A piecewise graph is replayed for any mix of requests, whatever this batch holds.
-    if not 0 < tokens <= MAX_TOKENS or mode == GRAPH_MODE.value.PIECEWISE:
+    if not 0 < tokens <= most_tokens or mode == GRAPH_MODE.value.PIECEWISE:
         return None
     try:
         heads = heads_of(layer)

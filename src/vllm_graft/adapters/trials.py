@@ -4,7 +4,7 @@ import os
 
 VARIABLE = "VLLM_GRAFT_TRIALS"
 
-TRIALS = ("dense-mlp", "model-family", "replay-ranks", "routed-experts")
+TRIALS = ("dense-mlp", "large-attention", "model-family", "replay-ranks", "routed-experts")
 
 
 def chosen() -> frozenset[str]:

@@ -32,8 +32,8 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 struct dim3 {
-  unsigned x, y;
-  dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -131,7 +131,7 @@ inline const char* run_cluster(Grid grid, dim3 first_block) {
   for (int i = 0; i < count; ++i) {
     Fiber& fiber = fibers[i];
     fiber.thread_index = dim3(i % grid.threads);
-    fiber.block_index = dim3(first_block.x + i / grid.threads, first_block.y);
+    fiber.block_index = dim3(first_block.x + i / grid.threads, first_block.y, first_block.z);
     fiber.warp = &warps[i / 32], fiber.block = &blocks[i / grid.threads], fiber.cluster = &cluster;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {&stacks[i * kStack], 0, kStack};
@@ -170,9 +170,10 @@ const char* launch(void (*kernel)(Params), Grid grid, const Params& params, void
   }
   gridDim = grid.blocks, blockDim = dim3(grid.threads);
   emulator::body = [&] { kernel(params); };
-  for (unsigned y = 0; y < grid.blocks.y; ++y) {
+  for (unsigned row = 0; row < grid.blocks.y * grid.blocks.z; ++row) {
+    const unsigned y = row % grid.blocks.y, z = row / grid.blocks.y;
     for (unsigned x = 0; x < grid.blocks.x; x += grid.cluster) {
-      if (const char* error = emulator::run_cluster(grid, dim3(x, y))) return error;
+      if (const char* error = emulator::run_cluster(grid, dim3(x, y, z))) return error;
     }
   }
   return nullptr;

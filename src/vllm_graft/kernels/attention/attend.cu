@@ -286,7 +286,7 @@ class Split {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       if (query(half) >= request_.tokens * p_.group) continue;
-      const int partial = p_.partial(key_head(), query(half), blockIdx.y), at = 2 * half;
+      const int partial = p_.partial(blockIdx.z, key_head(), query(half), blockIdx.y), at = 2 * half;
       const float weight = sums_[kQuarterPieces][at], inverse = __fdividef(1.0f, weight);
       float* mean = p_.means + int64_t{partial} * kHeadWidth + quarter() * kQuarter + 4 * lane_column();
 #pragma unroll
@@ -314,10 +314,10 @@ GRAFT_KERNEL((Split<kQueries, kKeys>::kThreads), (kQueries > 16 ? 2 : 4))
 graft_attend_kernel(const Params p) {
   let_next_kernel_start();
   if (!p.read_early) wait_for_earlier_kernels();
-  const Request own = plan(p);
+  const Request own = plan(p, blockIdx.z);
   const int index = first_lane_where(int(blockIdx.y) < own.first_split + own.splits);
   if (index < 0) return wait_for_earlier_kernels();
-  Split<kQueries, kKeys>(p, index, own.of_lane(index)).run();
+  Split<kQueries, kKeys>(p, blockIdx.z * p.band_requests + index, own.of_lane(index)).run();
 }
 
 template <int kQueries, int kKeys>
@@ -325,7 +325,8 @@ const char* launch_attend_for(const Params& p, void* stream) {
   using Work = Split<kQueries, kKeys>;
   static_assert(kMaxNewTokens <= Work::kWarps, "a warp makes a new key");
   const int shared_bytes = sizeof(typename Work::Shared) + p.stages * sizeof(typename Work::Tile);
-  const Grid grid = {dim3(p.key_heads, p.splits), Work::kThreads, shared_bytes};
+  const int bands = ceil_div(p.requests, p.band_requests);
+  const Grid grid = {dim3(p.key_heads, p.splits, bands), Work::kThreads, shared_bytes};
   return launch(graft_attend_kernel<kQueries, kKeys>, grid, p, stream);
 }
 

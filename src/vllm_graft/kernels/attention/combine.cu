@@ -19,11 +19,12 @@ GRAFT_KERNEL(kCombineThreads, 6) graft_combine_kernel(const Params p) {
   uint32_t* out = reinterpret_cast<uint32_t*>(row + column);
   const auto* gate = reinterpret_cast<const uint32_t*>(p.query_of(token, head) + kHeadWidth + column);
 
-  const Request own = plan(p);
+  const int band = p.band_of(token);
+  const Request own = plan(p, band);
   const int index = first_lane_where(token >= own.first_token && token < own.first_token + own.tokens);
   const Request request = own.of_lane(max(index, 0));
   const int query = (token - request.first_token) * p.group + head % p.group;
-  const int first = p.partial(head / p.group, query, request.first_split + sharer * kInFlight);
+  const int first = p.partial(band, head / p.group, query, request.first_split + sharer * kInFlight);
   const float* own_logs = p.logs + first;
   const float4* means = reinterpret_cast<const float4*>(p.means) + int64_t{first} * kHeadFours + four;
   if (index < 0) {

@@ -9,7 +9,8 @@ from vllm_graft.kernels.heads.launcher import HEAD, Heads, RotaryParams, count_r
 from vllm_graft.kernels.library import address, fields, is_dense, launch, require
 from vllm_graft.kernels.settings import multiprocessors
 
-MAX_REQUESTS = 32
+MAX_REQUESTS = 256
+_BAND_REQUESTS = 32
 _MAX_NEW_TOKENS = 4  # Of one request.
 _MAX_QUERIES = 32  # Of one request, for one key head.
 _ROTATED = 64
@@ -24,14 +25,17 @@ class Settings:
     # A stage takes 1 KiB of shared memory for each key. Up to 64 KiB in all, a block fits beside
     # those of the projections before and after it, so that all three load early.
     stages: int = 2
-    blocks: int = 1  # Per multiprocessor.
+    blocks: int = 1  # Per multiprocessor, for each band of requests.
     least_tiles: int = 1  # That a split is cut for.
 
 
-def default_settings(tokens: int, max_tokens: int) -> Settings:
-    """A graph serves every length, so only the batch's shape may choose. Many requests leave
-    some multiprocessors without a split, so the others keep more keys on their way."""
-    return Settings(stages=5) if tokens > 16 else Settings()
+def default_settings(tokens: int, requests: int) -> Settings:
+    """A graph serves every length, so only the batch's shape may choose.
+
+    A large band leaves some multiprocessors without a split, so the others keep more keys on their
+    way. Several bands fill them all.
+    """
+    return Settings(stages=5) if tokens > 16 and requests <= _BAND_REQUESTS else Settings()
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_int64, "page_stride head_stride"),
         *fields(ctypes.c_int, "row_stride qkv_stride pages_stride"),
         *fields(ctypes.c_int, "page_rows page_count pages_per_request"),
-        *fields(ctypes.c_int, "tokens requests max_tokens key_heads group"),
+        *fields(ctypes.c_int, "tokens requests band_requests max_tokens key_heads group"),
         *fields(ctypes.c_int, "splits tile_keys least_tiles stages sharers read_early"),
         *fields(ctypes.c_float, "scale"),
     )
@@ -129,9 +133,11 @@ def attend(
     tokens, requests = count_rows(qkv, heads), len(batch.lengths)
     require(len(batch.slots) >= tokens, "a token has no slot")
     require(0 < batch.max_tokens <= most_new_tokens(heads), "a request has too many new tokens")
-    settings = settings or default_settings(tokens, batch.max_tokens)
-    splits = max(requests, settings.blocks * multiprocessors(qkv.device) // heads.keys)
-    partials = heads.queries * batch.max_tokens * splits
+    settings = settings or default_settings(tokens, requests)
+    bands = -(-requests // _BAND_REQUESTS)
+    band_requests = -(-requests // bands)
+    splits = max(band_requests, settings.blocks * multiprocessors(qkv.device) // heads.keys)
+    partials = bands * heads.queries * batch.max_tokens * splits
     means = qkv.new_empty((partials, HEAD), dtype=torch.float32)
     logs, out = means.new_empty(partials), qkv.new_empty((tokens, heads.queries * HEAD))
     params = _Params(
@@ -146,6 +152,7 @@ def attend(
         pages_per_request=batch.pages.shape[1],
         tokens=tokens,
         requests=requests,
+        band_requests=band_requests,
         max_tokens=batch.max_tokens,
         key_heads=heads.keys,
         group=heads.queries // heads.keys,

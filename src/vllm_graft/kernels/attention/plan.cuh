@@ -2,6 +2,7 @@
 // its cached ones. A split is a run of one request's tiles, which one block takes for each key head.
 //
 // Lengths are known only on the device, so every warp of both kernels works out the same plan.
+// A plan has a lane for each request, so a larger batch is cut into bands, each with its own splits.
 #pragma once
 
 #include <rotary.cuh>
@@ -19,21 +20,29 @@ struct Params {
   const int* lengths;    // [requests], with the new tokens.
   const int* pages;      // [requests, pages_per_request]
   const int64_t* slots;  // [tokens]: where in the cache each goes, or negative for nowhere.
-  float* means;          // [key heads, queries, splits, 256]: each split's own attention.
-  float* logs;           // [key heads, queries, splits]: log2 of its sum of weights.
+  float* means;          // [bands, key heads, queries, splits, 256]: each split's own attention.
+  float* logs;           // [bands, key heads, queries, splits]: log2 of its sum of weights.
   bf16* out;
   int64_t page_stride, head_stride;
   int row_stride, qkv_stride, pages_stride;
   int page_rows, page_count, pages_per_request;
-  int tokens, requests, max_tokens;
+  int tokens, requests, band_requests, max_tokens;
   int key_heads, group;  // So many query heads share a key head.
   int splits, tile_keys, least_tiles, stages, sharers;
   int read_early;  // Whether earlier kernels leave all but qkv alone.
   float scale;
 
   // A request's queries for one key head are counted by token, then by head.
-  GRAFT_DEVICE int partial(int key_head, int query, int split) const {
-    return (key_head * max_tokens * group + query) * splits + split;
+  GRAFT_DEVICE int partial(int band, int key_head, int query, int split) const {
+    return ((band * key_heads + key_head) * max_tokens * group + query) * splits + split;
+  }
+
+  GRAFT_DEVICE int band_of(int token) const {
+    int band = 0;
+    for (int first = band_requests; first < requests; first += band_requests) {
+      band += starts[first] <= token;
+    }
+    return band;
   }
 
   // Of a token's query head. Its gate follows.
@@ -60,14 +69,15 @@ GRAFT_DEVICE int sum_through_own_lane(int value) {
   return value;
 }
 
-// Lane r gets request r. One without tokens gets no split, and the others get theirs by length.
-GRAFT_DEVICE Request plan(const Params& p) {
+// Lane r gets the band's request r. One without tokens gets no split, and others theirs by length.
+GRAFT_DEVICE Request plan(const Params& p, int band) {
   Request own = {};
-  if (const int lane = lane_id(); lane < p.requests) {
-    own.first_token = min(max(p.starts[lane], 0), p.tokens);
-    own.tokens = min(max(min(p.starts[lane + 1], p.tokens), own.first_token) - own.first_token,
+  const int index = band * p.band_requests + lane_id();
+  if (lane_id() < p.band_requests && index < p.requests) {
+    own.first_token = min(max(p.starts[index], 0), p.tokens);
+    own.tokens = min(max(min(p.starts[index + 1], p.tokens), own.first_token) - own.first_token,
                      p.max_tokens);
-    own.cached = min(max(p.lengths[lane], own.tokens) - own.tokens, p.pages_per_request * p.page_rows);
+    own.cached = min(max(p.lengths[index], own.tokens) - own.tokens, p.pages_per_request * p.page_rows);
     own.tiles = own.tokens ? 1 + ceil_div(own.cached, p.tile_keys) : 0;
   }
   const int tiles = __shfl_sync(kAllLanes, sum_through_own_lane(own.tiles), kWarp - 1);
