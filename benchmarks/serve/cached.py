@@ -17,7 +17,7 @@ from benchmarks.serve.traffic import Traffic
 
 _SAMPLES, _WATCHED, _DECODED = 6, 64, 8
 _TAIL = 8  # Tokens past a block's end. The fewer, the more the answer depends on what was cached.
-_PREEMPTED_TOKENS = 200
+_PREEMPTED_TOKENS = 600
 
 
 class _Asker:
@@ -65,14 +65,15 @@ class _Asker:
         return {"tokens": hits, "gap": _distance(cold, warm), "wrong": _distance(cold, wrong)}
 
     async def preempt(self, prompts: list[list[int]], tokens: int) -> dict[str, float]:
-        """Emptying the cache under running requests preempts them."""
+        """Emptying the cache under running requests preempts them. That is done early, because the
+        front end lags behind a fast engine when it formats so many log-probabilities."""
         before, made = [
             await self.count(f"{n}_total") for n in ("num_preemptions", "generation_tokens")
         ]
         asking = asyncio.gather(*(self.ask(prompt, tokens=tokens) for prompt in prompts))
-        halfway = made + len(prompts) * tokens // 2
-        while not asking.done() and await self.count("generation_tokens_total") < halfway:
-            await asyncio.sleep(0.05)
+        under_way = made + len(prompts) * max(8, tokens // 16)
+        while not asking.done() and await self.count("generation_tokens_total") < under_way:
+            await asyncio.sleep(0.01)
         await self.client.post("/reset_prefix_cache?reset_running_requests=true")
         gaps = [await self.gap(*answer) for answer in await asking]
         preemptions = await self.count("num_preemptions_total") - before
