@@ -34,19 +34,13 @@ def bar_chart(title: str, groups: dict[str, list[Bar]], left: int) -> str:
     )
 
 
-def step_chart(
-    title: str,
-    stock: dict[str, float],
-    ours: dict[str, float],
-    ratios: dict[str, float] | None = None,
-) -> str:
-    """A decode step's time, stock beside ours. `ratios` are for times that have been rounded."""
-    ratios = ratios or {batch: stock[batch] / time for batch, time in ours.items()}
+def step_chart(title: str, stock: dict[str, float], ours: dict[str, float]) -> str:
+    """A decode step's time, stock beside ours."""
     longest = max(max(stock[batch], ours[batch]) for batch in ours)
     groups = {
         f"Batch {batch}": [
             ("stock", stock[batch] / longest, f"stock {stock[batch]:.2f} ms"),
-            ("ours", time / longest, f"ours {time:.2f} ms, {ratios[batch]:.2f}x"),
+            ("ours", time / longest, f"ours {time:.2f} ms, {stock[batch] / time:.2f}x"),
         ]
         for batch, time in ours.items()
     }

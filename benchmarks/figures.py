@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chart import step_chart
 from benchmarks.report import table
 
 
@@ -36,9 +35,3 @@ def read_figures(path: Path) -> dict[str, Figure]:
         return {name: Figure(**fields) for name, fields in json.loads(path.read_bytes()).items()}
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is no file of figures: {error}") from None
-
-
-def decode_chart(figure: Figure) -> str:
-    stock, ours = ({row[0]: row[column] for row in figure.rows} for column in (1, 2))
-    title = f"A decode step on {figure.hardware}, against stock's defaults. Shorter is better."
-    return step_chart(title, stock, ours, {row[0]: row[3] for row in figure.rows})

@@ -12,14 +12,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.chart import bar_chart
-from benchmarks.figures import Figure, decode_chart, read_figures
+from benchmarks.figures import Figure, read_figures
 from benchmarks.serve import tables
 from benchmarks.serve.results import Results
 from benchmarks.serve.sides import SIDES
 
 ROOT = Path(__file__).parents[2]
 RESULTS, CHART = "docs/serve.json", "docs/serve.svg"
-FIGURES, DECODE_CHART = "docs/figures.json", "docs/decode.svg"
+FIGURES = "docs/figures.json"
+_NO_LEAD = "**The best stock has not been timed beside ours, so no lead is shown.**"
 _BLOCK = re.compile(r"(<!-- (serve|figure): (?!end )([\w.-]+) -->\n).*?(?=<!-- \2: end -->)", re.S)
 
 
@@ -63,25 +64,19 @@ def chart(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
-    """The README's chart is always a comparison: over HTTP, as soon as one has been measured."""
     if leads := _leads(results):
         return (
             f"![Output tokens a second, ours beside the best stock vLLM]({CHART})\n\n"
             f"Over HTTP, the kit with no flags serves {min(leads):.2f}x to {max(leads):.2f}x the "
             "tokens a second of stock vLLM\nwith the best flags that we know.\n"
         )
-    return (
-        f"![The time of a decode step, ours beside stock vLLM's]({DECODE_CHART})\n\n"
-        "The chart shows greedy decode against stock vLLM's default kernels. Our speed over HTTP "
-        "has not yet\nbeen timed beside that of stock with tuned flags, so we claim no lead "
-        "there.\n"
-    )
+    return _NO_LEAD + "\n"
 
 
 def setup(results: Results) -> str:
     lines = [f"The model is {results.model}."]
     if not _leads(results):
-        lines.append("**The best stock has not been timed beside ours, so no lead is shown.**")
+        lines.append(_NO_LEAD)
     for side, server in {s["side"]: s for s in results.servers if s["side"] not in SIDES}.items():
         settings = [*map("=".join, server["variables"].items()), *server["flags"]]
         lines.append(f"`{side}` is a variant that ran with `{shlex.join(settings)}`.")
@@ -104,8 +99,6 @@ def stale_files(root: Path) -> dict[Path, str]:
     pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
     wanted = {page: _BLOCK.sub(block, page.read_text()) for page in pages}
     wanted[root / CHART] = chart(results)
-    if "decode" in figures:
-        wanted[root / DECODE_CHART] = decode_chart(figures["decode"])
     return {path: t for path, t in wanted.items() if not path.exists() or path.read_text() != t}
 
 

@@ -97,13 +97,12 @@ def servers(results: Results) -> str:
             SIDES.get(side, side),
             drafts,
             f"{server['cache_tokens']:,}" if server["cache_tokens"] else "",
-            f"{server['import_seconds']:.0f} + {server['load_seconds']:.0f}",
             server["versions"]["vllm"],
             server["card"],
         ]
         for (drafts, side), server in sorted(ready.items(), key=lambda item: item[0][0])
     ]
-    header = ["Server", "Drafts", "Cache, tokens", "Imports + load, s", "vLLM", "Card"]
+    header = ["Server", "Drafts", "Cache, tokens", "vLLM", "Card"]
     return table(header, lines) if lines else ""
 
 

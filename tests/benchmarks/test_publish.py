@@ -26,7 +26,7 @@ OURS = server("ours", chat=1000, agents=2000, reasoning=4000)
 )
 def test_without_a_sound_comparison_no_lead_is_claimed_and_the_bars_share_a_scale(best):
     results = Results("model", [OURS, *best])
-    assert f"({publish.DECODE_CHART})" in publish.headline(results)
+    assert "no lead" in publish.headline(results)
     assert "no lead" in publish.setup(results)
     assert bars(results) == [("105", "Ours 1,000"), ("420", "Ours 4,000"), ("210", "Ours 2,000")]
 
