@@ -45,3 +45,16 @@ def test_loading_a_model_says_why_stock_code_runs(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
     with pytest.raises(RuntimeError, match="require, but stock code would run"):
         load()
+
+
+def test_attention_and_the_loop_over_layers_are_ours_only_from_0_36_on():
+    from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
+    from vllm.models.qwen3_5.nvidia.model import Qwen3_5Model
+
+    from tests.conftest import RELEASE
+    from vllm_graft.adapters import fused_attention, prompt_norms
+
+    layer, model = map(object.__new__, (Qwen3NextAttention, Qwen3_5Model))
+    vars(model)["layers"] = []
+    is_ours = RELEASE != "0.35.0"
+    assert (fused_attention.covers("", layer), prompt_norms.covers("", model)) == (is_ours, is_ours)

@@ -71,7 +71,8 @@ def is_meant_for(config: Any) -> bool:
 
 
 def covers(name: str, layer: Any) -> bool:
-    return _LAYER.is_type_of(layer)
+    """Earlier releases have the layer too, but not the wait of `unwritten_keys`."""
+    return _LAYER.is_required and _LAYER.is_type_of(layer)
 
 
 def bind(layer: Any, config: Any) -> str:

@@ -63,7 +63,8 @@ def is_meant_for(config: Any) -> bool:
 
 def covers(name: str, model: Any) -> bool:
     """Whether this rank has every layer, and nothing lies between a block and the next norm."""
-    return _MODEL.is_type_of(model) and all(
+    is_known = _MODEL.is_required and _MODEL.is_type_of(model)
+    return is_known and all(
         _LAYER.is_type_of(layer)
         and not layer.layer_scale
         and _MOE_BLOCK.is_type_of(layer.mlp)

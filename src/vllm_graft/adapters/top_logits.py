@@ -98,10 +98,7 @@ def bind(runner: Any) -> None:
 
 
 def _checked_model(runner: Any) -> Any:
-    require(
-        _STATE.member("compute_sample_logits").exists and hasattr(runner, "masked_token_ids"),
-        "it needs vLLM 0.36.0 or later",
-    )
+    require(_STATE.is_required, "it needs vLLM 0.36.0 or later")
     require(bool(getattr(runner.sampler, "graft_kernel", None)), f"{sampler.KERNEL} is off")
     require(not runner.sampler.compute_nans, "NaNs are counted in all logits")
     require(runner.masked_token_ids is None, "some tokens are masked")
