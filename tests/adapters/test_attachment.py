@@ -40,7 +40,8 @@ def test_loading_a_model_says_why_stock_code_runs(monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "vllm"):
         load()
         load()
-    assert caplog.text.count("stock code runs for all kernels: ") == 1
+    said = [record.message for record in dict.fromkeys(caplog.records)]
+    assert sum("stock code runs for all kernels: " in line for line in said) == 1
 
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
     with pytest.raises(RuntimeError, match="require, but stock code would run"):

@@ -175,6 +175,20 @@ def test_the_copy_follows_a_head_that_a_trainer_loads_by_itself(load, model):
     assert tokens != before and (checked, missed) == (1, 0)
 
 
+def test_a_head_can_be_reloaded_layer_by_layer(load, model):
+    from vllm.model_executor.model_loader import reload
+
+    reload.record_metadata_for_reloading(model.lm_head)
+    runner, batch = load([QWEN])
+    before, head = step(runner, batch)[0], model.lm_head.weight[:VOCABULARY].roll(99, 0)
+    reload.initialize_layerwise_reload(model.lm_head)
+    model.load_weights([("lm_head.weight", head)])
+    reload.finalize_layerwise_reload(model.lm_head, model.vllm_config.model_config)
+    runner.on_target_weights_replaced()
+    tokens, (checked, missed, _) = step(runner, batch)
+    assert tokens != before and (checked, missed) == (1, 0)
+
+
 def test_it_steps_aside_and_says_why(load, model, monkeypatch, caplog):
     def is_off(reason, **options):
         runner, _ = load([QWEN], **options)

@@ -88,8 +88,6 @@ def bind(runner: Any) -> None:
     _bound.add(kernel)
     _RUNNER.wrap(sample=_name_batch, on_target_weights_replaced=_renew)
     _DRAFT_RENEWAL.wrap(refresh_quantized_lm_heads=_renew)
-    weight = kernel.weight()  # A trainer may pass `load_weights` a new head, and tell no runner.
-    weight.weight_loader = functools.partial(_renew, weight.weight_loader)
     offer_calls(_STATE, "compute_sample_logits")
     runner.model_state.graft_kernel = kernel
     runner.model_memory_usage += sum(tensor.nbytes for tensor in kernel.copy.tensors)
@@ -120,9 +118,7 @@ class TopLogits:
     def __init__(self, own_sampler: Any, verifier: Any, model: Any) -> None:
         self._sampler, self._verifier, self._model = own_sampler, verifier, model
         self.copy = Int8Head(self.head())
-
-    def weight(self) -> Any:
-        return self._model.lm_head.weight
+        _follow_loads(model.lm_head.weight)
 
     def head(self) -> Matrix:
         """Without the rows that pad it. It is looked up at each use, because vLLM may reload it."""
@@ -177,7 +173,24 @@ def _name_batch(
         runner.model_state.graft_batch = None
 
 
-def _renew(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    stock(*args, **kwargs)
+def _renew(stock: Callable[..., None], owner: Any) -> None:
+    stock(owner)
+    _refill()
+
+
+def _follow_loads(weight: Any) -> None:
+    """A trainer may pass `load_weights` a new head, and tell no runner."""
+    stock = weight.weight_loader
+
+    @functools.wraps(stock)  # Reloading asks a loader for its name and its signature.
+    def load(param: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        stock(param, *args, **kwargs)
+        if param is weight:  # Reloading fills stand-ins first, and then tells the runner.
+            _refill()
+
+    weight.weight_loader = load
+
+
+def _refill() -> None:
     for kernel in _bound:
         kernel.copy.refill(kernel.head())

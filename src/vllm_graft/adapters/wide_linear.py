@@ -1,9 +1,9 @@
 """Gives the projections that `linear` has bound to the wide kernel, for the batches it wins."""
 
-import itertools
 from typing import Any
 
 from vllm_graft.adapters import linear
+from vllm_graft.kernels import shapes
 from vllm_graft.kernels.linear import wide
 
 KERNEL = linear.WIDE
@@ -15,17 +15,14 @@ def is_meant_for(config: Any) -> bool:
 
 
 def covers(name: str, layer: Any) -> bool:
-    return linear.is_bound_projection(layer) and bool(_runs(layer))
+    return linear.is_bound_projection(layer) and bool(_spans(layer))
 
 
 def bind(layer: Any, config: Any) -> str:
     layer.graft_wide = True
-    spans = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in _runs(layer))
+    spans = (f"{first}" + f" to {last}" * (last > first) for first, last in _spans(layer))
     return f"for {', '.join(spans)} tokens"
 
 
-def _runs(layer: Any) -> list[list[int]]:
-    """The batches that it takes, in runs of neighbours."""
-    weights, batches = linear.matrix_of(layer), range(1, wide.MAX_TOKENS + 1)
-    runs = itertools.groupby(batches, lambda n: wide.settings_if_ours(weights, n) is not None)
-    return [list(run) for is_ours, run in runs if is_ours]
+def _spans(layer: Any) -> list[tuple[int, int]]:
+    return shapes.spans_won(layer.weight.device, wide.shape_name(linear.matrix_of(layer)))

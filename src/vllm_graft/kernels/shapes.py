@@ -45,20 +45,23 @@ def settings_if_won(device: torch.device, name: str, tokens: int) -> Settings | 
     return None
 
 
+def spans_won(device: torch.device, name: str) -> list[tuple[int, int]]:
+    """The first and the last of each run of timed batches that ours win."""
+    batches = _table(device).get(name, {})
+    runs = itertools.groupby(batches, lambda batch: batches[batch] is not None)
+    return [(run[0], run[-1]) for run in (list(run) for wins, run in runs if wins)]
+
+
 def describe(device: torch.device, name: str, most_tokens: int | None) -> str | None:
     """Our batches, for the log. None if stock keeps none of those that we support."""
     batches = _table(device).get(name, {})
     if all(batches.values()):
         return None
     runs = []
-    for wins, run in itertools.groupby(batches, lambda batch: batches[batch] is not None):
-        counts = list(run)
-        first = 1 if counts[0] == min(batches) else counts[0]
-        last = most_tokens if counts[-1] == max(batches) else counts[-1]
-        if wins:
-            runs.append(
-                f"{first}" + ("" if last == first else f" to {last}" if last else " or more")
-            )
+    for low, high in spans_won(device, name):
+        first = 1 if low == min(batches) else low
+        last = most_tokens if high == max(batches) else high
+        runs.append(f"{first}" + ("" if last == first else f" to {last}" if last else " or more"))
     if not runs:
         return "for no batch: stock's kernel was timed at least as fast"
     return f"for {', '.join(runs)} tokens; stock's kernel keeps the other batches"
