@@ -193,6 +193,7 @@ def test_loading_the_model_binds_the_sampler_and_the_verifier(case, monkeypatch)
     runner = object.__new__(GPUModelRunner)
     runner.sampler, runner.rejection_sampler = built.sampler, built.verifier
     runner.device, runner.vllm_config = case.device, None
+    runner.masked_token_ids = [0]  # This leaves out the small head, which needs a model.
     monkeypatch.setattr(binding, "check_machine", lambda: None)
     monkeypatch.setattr(binding, "check_config", lambda config: None)
     assert sampling._load_and_bind in GPUModelRunner.load_model.graft_wrappers
