@@ -1,5 +1,5 @@
-// What the wide kernels share. A warpgroup multiplies 64 weight rows by up to 128 tokens, one step
-// of 128 depths at a time, from a ring of stages that one more warp fills.
+// The wide linear kernel's product. A warpgroup multiplies 64 weight rows by up to 128 tokens, one
+// step of 128 depths at a time, from a ring of stages that one more warp fills.
 //
 // Weights take the tensor core's M side and pass through registers, where FP8 is widened exactly to
 // BF16. Activations are never quantised. A token's sums depend on no other token.

@@ -109,18 +109,6 @@ GRAFT_DEVICE float plan_one_token(const MoeParams& p, Plan& plan) {
   return is_routed ? choice.weight : is_shared && real ? sigmoid(shared_logit) : 0.0f;
 }
 
-// A large batch chooses nearly every expert, so their weights need not wait for the router.
-GRAFT_DEVICE void prefetch_guess(const MoeParams& p) {
-  constexpr int kPiece = 4096, kGuessingBlocks = 128;  // Later blocks start after the router.
-  const int block = blockIdx.y * gridDim.x + blockIdx.x;
-  const int first_blocks = min(int(gridDim.x * gridDim.y), kGuessingBlocks);
-  if (threadIdx.x != 0 || block >= first_blocks) return;
-#pragma unroll 1
-  for (int at = block * kPiece; at + kPiece <= p.guessed_bytes; at += first_blocks * kPiece) {
-    prefetch_to_l2(p.up.routed.values + at, kPiece);
-  }
-}
-
 const char* launch_up(const MoeParams& p, void* stream);
 const char* launch_down(const MoeParams& p, void* stream);
 

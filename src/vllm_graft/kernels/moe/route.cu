@@ -112,18 +112,12 @@ GRAFT_KERNEL(1024, 1) graft_moe_route_kernel(const MoeParams p) {
   gather_items(p, s, expert, pair_of);
 }
 
-const char* launch_choose(const MoeParams& p, void* stream) {
-  const auto kernel = p.experts <= 8 * kWarp ? graft_moe_choose_kernel<8>
-                                             : graft_moe_choose_kernel<kMaxExperts / kWarp>;
-  const Grid grid = {dim3(ceil_div(p.tokens, kChoosingWarps)), kChoosingWarps * kWarp, 0};
-  return launch(kernel, grid, p, stream);
-}
-
 template <int kPerLane>
 const char* launch_route_for(const MoeParams& p, void* stream) {
   Grid grid = {dim3(1), max(p.tokens, 2) * kWarp, sizeof(RouteShared)};
   if (p.tokens <= kWarp) return launch(graft_moe_route_kernel<kPerLane>, grid, p, stream);
-  const char* error = launch_choose(p, stream);
+  const Grid choosing = {dim3(ceil_div(p.tokens, kChoosingWarps)), kChoosingWarps * kWarp, 0};
+  const char* error = launch(graft_moe_choose_kernel<kPerLane>, choosing, p, stream);
   grid.threads = kWarp * kWarp;
   return error ? error : launch(graft_moe_route_kernel<0>, grid, p, stream);
 }

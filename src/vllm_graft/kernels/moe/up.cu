@@ -78,6 +78,17 @@ struct UpWork {
 
 enum PlanSource { kInPlace, kCopied, kOwn };
 
+// A large batch chooses nearly every expert, so their weights need not wait for the router.
+GRAFT_DEVICE void prefetch_guess(const MoeParams& p) {
+  constexpr int kPiece = 4096, kGuessingBlocks = 128;  // Later blocks start after the router.
+  const int first_blocks = min(int(gridDim.x), kGuessingBlocks);
+  if (threadIdx.x != 0 || blockIdx.x >= first_blocks) return;
+#pragma unroll 1
+  for (int at = blockIdx.x * kPiece; at + kPiece <= p.guessed_bytes; at += first_blocks * kPiece) {
+    prefetch_to_l2(p.up.routed.values + at, kPiece);
+  }
+}
+
 template <int kFormat, PlanSource kSource>
 GRAFT_KERNEL(kStreamThreads, 3) graft_moe_up_kernel(const MoeParams p) {
   char* behind_stages = shared_memory<char>() + stream_shared_bytes<1>(p.up_stages);
