@@ -1,6 +1,7 @@
 """Times each large layer of a model's tensor-parallel shard against stock's, and tunes ours."""
 
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ Row = dict[str, Any]
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 129, 512, 2048, 8192)
 _MARGIN = 1.03  # Hosts differ by as much.
 _L2_OVERFLOW = 128 << 20
+_LEAST_CALLS = 8  # In a graph, or its own launch would count for too much.
 # A depth of 5,120 leaves every third stage half empty, so that more must be in flight.
 _TALL_CHOICES = {"tall_stages": (2, 3, 4, 6), "tall_blocks": (1, 2, 3, 6, 30)}
 _BLOCK_CALLS = 16  # Each has tokens of its own, and so reads other experts.
@@ -37,20 +39,20 @@ def shard_layers(sizes: Sizes, ranks: int) -> list[tuple[Any, ...]]:
     queries = share("num_attention_heads") * head
     pairs = max(sizes["num_key_value_heads"] // ranks, 1) * head
     layers: list[tuple[Any, ...]] = [
-        (_projection, 2 * (keys + values), hidden),
-        (_projection, hidden, values),
-        (_projection, 2 * (queries + pairs), hidden),  # Each query has a gate.
-        (_projection, hidden, queries),
+        (_projection, 2 * (keys + values), hidden, 2 * share("linear_num_value_heads")),
+        (_projection, hidden, values, 0),
+        (_projection, 2 * (queries + pairs), hidden, 0),  # Each query has a gate.
+        (_projection, hidden, queries, 0),
     ]
     if sizes.get("num_experts"):
         widths = (share(name) for name in WIDTHS)
         return [*layers, (_block, hidden, *(sizes[name] for name in EXPERTS), *widths)]
     width = share("intermediate_size")
-    return [*layers, (_gated, 2 * width, hidden), (_projection, hidden, width)]
+    return [*layers, (_gated, 2 * width, hidden, 0), (_projection, hidden, width, 0)]
 
 
-def projection_shapes(sizes: Sizes, ranks: int) -> list[tuple[int, int]]:
-    """Rows and depth of each plain projection, the first being gated delta's input."""
+def projection_shapes(sizes: Sizes, ranks: int) -> list[tuple[int, int, int]]:
+    """Of each plain projection: its rows, its depth, and the BF16 rows that ride along with it."""
     layers = shard_layers(sizes, ranks)
     return list(dict.fromkeys(layer[1:] for layer in layers if layer[0] is _projection))
 
@@ -63,7 +65,8 @@ def stock_projections(make: Callable[..., Any], rows: int, depth: int) -> list[A
         options = {"quant_config": config.quant_config, "prefix": f"{name}.up_proj"}
         return ReplicatedLinear(depth, rows, bias=False, **options)
 
-    return [layer.mlp for layer in make(build, copies_of(rows * depth))]
+    layers = [layer.mlp for layer in make(build, copies_of(rows * depth))]
+    return list(itertools.islice(itertools.cycle(layers), max(len(layers), _LEAST_CALLS)))
 
 
 def copies_of(size: int) -> int:
@@ -77,19 +80,30 @@ def measure_layer(layer: tuple[Any, ...], is_fp8: bool, batches: Sequence[int]) 
 
 
 def _projection(
-    folder: Path, is_fp8: bool, batches: Sequence[int], rows: int, depth: int, gated: bool = False
+    folder: Path,
+    is_fp8: bool,
+    batches: Sequence[int],
+    rows: int,
+    depth: int,
+    rider_rows: int,
+    gated: bool = False,
 ) -> Iterator[Row]:
     from vllm.model_executor.layers.activation import SiluAndMul
 
     from vllm_graft.adapters.linear import MAX_TOKENS, matrix_of
 
+    rider = inputs.matrix(blocks.DEVICE, False, rider_rows, depth) if rider_rows else None
+
     def stock(x: Any, layer: Any) -> Any:
-        return activate(layer(x)[0])
+        product = activate(layer(x)[0])
+        if rider:
+            linear.linear(x, rider)  # Beside stock's product, it takes a launch of its own.
+        return product
 
     def ours(x: Any, layer: Any, settings: Settings) -> Any:
         if gated:
             return linear.gated_linear(x, matrix_of(layer), settings)
-        return linear.linear(x, matrix_of(layer), settings=settings)[0]
+        return linear.linear(x, matrix_of(layer), rider, settings=settings)[0]
 
     with blocks.stock_builder(folder, is_fp8, {}) as make:
         layers = stock_projections(make, rows, depth)

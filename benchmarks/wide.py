@@ -43,7 +43,6 @@ COLUMNS = {
 }
 _MARGIN = 1.02
 _CUTS = 20  # The likeliest ways to cut a product into blocks.
-_LEAST_CALLS = 8
 _CHOICES: contest.Choices = {
     "wide_stages": (2, 3, 4, 6, 8, 12, 16),
     "wide_prefetch": (0, 4, 16),
@@ -64,23 +63,21 @@ def keep(
     os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # As the kit loads a model.
     with tempfile.TemporaryDirectory() as own, blocks.stock_builder(Path(own), is_fp8, {}) as make:
         for sizes, count in itertools.product(models, ranks):
-            riders = [2 * sizes["linear_num_value_heads"] // count]
-            shapes = itertools.zip_longest(shards.projection_shapes(sizes, count), riders)
-            runs = (_projection(make, *shape, rider, batches) for shape, rider in shapes)
+            shapes = shards.projection_shapes(sizes, count)
+            runs = (_projection(make, *shape, batches) for shape in shapes)
             rows += contest.keep(runs, COLUMNS, folder)
     return rows
 
 
 def _projection(
-    make: Callable[..., Any], rows: int, depth: int, rider_rows: int | None, batches: Sequence[int]
+    make: Callable[..., Any], rows: int, depth: int, rider_rows: int, batches: Sequence[int]
 ) -> Iterator[Row]:
     """As in a model, a short kernel comes between two products. Times include that norm."""
     from vllm_graft.adapters.linear import MAX_TOKENS, matrix_of
 
     rider = inputs.matrix(blocks.DEVICE, False, rider_rows, depth) if rider_rows else None
-    layers = shards.stock_projections(make, rows, depth)
-    weights = matrix_of(layers[0])
-    cases = list(itertools.islice(itertools.cycle(layers), max(len(layers), _LEAST_CALLS)))
+    cases = shards.stock_projections(make, rows, depth)
+    weights = matrix_of(cases[0])
     gain = inputs.activations(blocks.DEVICE, 2048, std=0.1)
 
     def behind_norm(x: torch.Tensor, other: torch.Tensor, run: Any, layer: Any, *rest: Any) -> Any:
