@@ -10,7 +10,7 @@ from benchmarks.single_kernels import MOST_TOKENS, measure_kernels
 from scripts.harness.engine import run_job
 
 SWEEP = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 256)
-_LARGEST = {"fp8": (256, 128), "bf16": (64, 16)}  # That fit in 80 GB: short context, and long.
+_LARGEST = {"fp8": (256, 64), "bf16": (64, 16)}  # That fit in 80 GB: short context, and long.
 _SHORT, _LONG = 16, 8192
 _TOLERANCE = 1.02
 

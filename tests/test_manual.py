@@ -66,10 +66,3 @@ def test_the_hook_tables_are_current_and_list_every_file_that_wraps():
             calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.keyword))
             if any(keyword.arg == "wraps" for keyword in calls):
                 assert f"(../{file.relative_to(ROOT)})" in page
-
-
-def test_every_trial_is_described():
-    from vllm_graft.adapters.trials import TRIALS
-
-    section = (ROOT / "docs/operate.md").read_text().partition("## Trials")[2].partition("\n## ")[0]
-    assert [name for name in TRIALS if f"`{name}`" not in section] == []

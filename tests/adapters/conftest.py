@@ -17,7 +17,7 @@ def decoder(request, tmp_path_factory):
 def unbound(monkeypatch):
     """A worker that has bound nothing yet, on a CPU that stands in for the GPU."""
     from scripts.harness import host
-    from vllm_graft.adapters import binding, trials
+    from vllm_graft.adapters import binding
 
     if host.device() != "cpu":
         pytest.skip("with a GPU, whole models run the adapters on it")
@@ -27,4 +27,3 @@ def unbound(monkeypatch):
     monkeypatch.setattr("vllm._graft.kernels._claims", [])
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "1")
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # Loading would set it for later tests too.
-    monkeypatch.delenv(trials.VARIABLE, raising=False)

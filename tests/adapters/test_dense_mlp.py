@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.vllm(">=0.36.0"), pytest.mark.usefixtures("unbound")]
 @pytest.mark.parametrize("weights", ["bf16", "fp8", "compressed-tensors"])
 def test_the_mlp_matches_transformers(load, kept, monkeypatch, weights):
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
-    built = load("dense Qwen3.5", weights, trials="dense-mlp,model-family")
+    built = load("dense Qwen3.5", weights)
     assert_the_block_agrees(built)
     assert launched() == {"the MLP kernel in 1 layer", "the norm kernel in 1 layer"}
     assert not kept()
@@ -39,7 +39,7 @@ def test_stock_keeps_large_batches_and_those_that_it_won(load, monkeypatch):
         "fp8 projection, 256 x 384": {4: Settings(), 8: None},
     }
     monkeypatch.setattr(shapes, "_table", lambda _: table)
-    built, x = load("dense Qwen3.5", "fp8", trials="dense-mlp"), tokens(6).flatten(0, 1)
+    built, x = load("dense Qwen3.5", "fp8"), tokens(6).flatten(0, 1)
     mlp = built.layer.mlp
     taken = [count for count in (1, 3, 4, 33) if mlp.graft_kernel(mlp, x[:count]) is not None]
     assert taken == [4]
@@ -50,11 +50,9 @@ def test_stock_keeps_large_batches_and_those_that_it_won(load, monkeypatch):
 
 
 def test_packed_weights_stay_with_stock(load):
-    load("dense Qwen3.5", "awq", trials="dense-mlp,model-family")
+    load("dense Qwen3.5", "awq")
     assert refused()["the MLP kernel"] == "the weights are neither BF16 nor block FP8"
 
 
 def test_a_shared_expert_is_left_to_its_block(load):
-    assert not getattr(
-        load("Qwen3.5", "fp8", "dense-mlp").layer.mlp.shared_expert, "graft_kernel", None
-    )
+    assert not getattr(load("Qwen3.5", "fp8").layer.mlp.shared_expert, "graft_kernel", None)

@@ -15,12 +15,11 @@ MIXERS = {"the gated-delta kernel in 1 layer", "the gated-delta prefill in 1 lay
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
+def load(tmp_path):
     from tests.adapters import checkpoints
     from vllm_graft.adapters import binding
 
-    def load_and_bind(model, weights, trials="model-family", prepare=lambda _: None, **sizes):
-        monkeypatch.setenv("VLLM_GRAFT_TRIALS", trials)
+    def load_and_bind(model, weights, prepare=lambda _: None, **sizes):
         built = stack.enter_context(checkpoints.loaded(tmp_path, model, weights, **sizes))
         prepare(built.layer.mlp)
         binding.bind_model(built.model, built.config)
@@ -117,7 +116,7 @@ def test_packed_weights_stay_with_stock_and_the_rest_is_ours(load, weights):
     assert refused() == {"the MoE kernel": PACKED, "the linear kernel": PACKED}
 
 
-def test_each_rank_takes_its_own_heads_of_a_replicated_ba(tmp_path, monkeypatch):
+def test_each_rank_takes_its_own_heads_of_a_replicated_ba(tmp_path):
     import torch
 
     from scripts.harness.standalone import one_rank
@@ -126,7 +125,6 @@ def test_each_rank_takes_its_own_heads_of_a_replicated_ba(tmp_path, monkeypatch)
     from tests.proofs.test_moe_ranks import as_rank
     from vllm_graft.adapters import binding
 
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", "model-family")
     wide = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 256)
     reference = checkpoints.write(tmp_path, "Qwen3.5", "gptq", **wide)
     config, (x,), total = checkpoints.engine_config(tmp_path, "Qwen3.5"), tokens(), 0
@@ -161,27 +159,12 @@ def events(monkeypatch):
 def test_qwen4_exp_gets_the_gated_delta_kernels_and_the_projections(load, events):
     assert_the_mixer_agrees(load("Qwen4Exp", "fp8"))
     assert launched() == MIXERS | {"the linear kernel in 2 layers"}
-    assert refused() == {"the MoE kernel": "the block has no shared expert of its own"}
+    assert set(refused()) == {"the MoE kernel"}  # test_routed_experts.py makes the stock one first.
 
 
 def test_a_sigmoid_gate_stays_with_stock(load, events):
     load("Qwen4Exp", "fp8", output_gate_type="sigmoid")
     assert refused()["the gated-delta kernel"] == "the gating is not Qwen3.5's"
-
-
-@pytest.mark.parametrize(
-    ("model", "weights", "kernel", "reason"),
-    [
-        ("Qwen3.5", "compressed-tensors", "the MoE kernel", "VLLM_GRAFT_TRIALS=model-family"),
-        ("Qwen3.5", "compressed-tensors", "the linear kernel", "VLLM_GRAFT_TRIALS=model-family"),
-        ("Qwen3.5", "gptq", "the gated-delta kernel", "replicated"),
-        ("Qwen3.5", "nvfp4", "the gated-delta kernel", PACKED),
-        ("Qwen3-Next", "fp8", "all kernels", "not qwen3_next"),
-    ],
-)
-def test_without_the_trial_stock_code_runs(load, model, weights, kernel, reason):
-    load(model, weights, trials="")
-    assert reason in refused()[kernel]
 
 
 @pytest.fixture
@@ -203,7 +186,11 @@ def kept(monkeypatch, caplog):
         ("Qwen3.5", {"tie_word_embeddings": True}, ["lm_head"]),
         (
             "dense Qwen3.5",
-            {"num_hidden_layers": 2, "layer_types": 2 * ["linear_attention"]},
+            {
+                "num_hidden_layers": 2,
+                "layer_types": 2 * ["linear_attention"],
+                "intermediate_size": 320,
+            },
             ["model.layers.*.mlp.gate_up_proj", "model.layers.*.mlp.down_proj"],
         ),
     ],
@@ -212,7 +199,7 @@ def test_a_large_layer_that_we_never_claim_is_named_and_refuses_no_start(
     load, kept, monkeypatch, model, sizes, names
 ):
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
-    load(model, "fp8", trials="", **sizes)
+    load(model, "bf16" if "intermediate_size" in sizes else "fp8", **sizes)
     assert kept() == names
 
 

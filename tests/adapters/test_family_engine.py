@@ -105,7 +105,6 @@ def run(folder, case, side, lengths=LENGTHS):
     else:
         environment = {
             "VLLM_GRAFT_KERNELS": case.mode,
-            "VLLM_GRAFT_TRIALS": "dense-mlp,model-family,routed-experts",
             "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
         }
     arguments = {"model": str(folder), "environment": environment, "options": options}

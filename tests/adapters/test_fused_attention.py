@@ -27,11 +27,9 @@ def build(unbound, load):
     from scripts.harness.attention_layer import on_flash_attention
     from scripts.harness.geometry import _TEXT
 
-    def build_layer(weights="fp8", trials=""):
+    def build_layer(weights="fp8"):
         with on_flash_attention():
-            built = load(
-                "Qwen3.5", weights, trials, **SIZES, rope_parameters=_TEXT["rope_parameters"]
-            )
+            built = load("Qwen3.5", weights, **SIZES, rope_parameters=_TEXT["rope_parameters"])
         built.attention = built.layer.self_attn
         built.attention.attn.kv_cache = paged_cache("cpu", 2, 5, 16)
         return built
@@ -113,7 +111,7 @@ def test_stock_keeps_other_steps(build, caplog, monkeypatch):
     from scripts.harness.attention_layer import in_step
 
     built = build()
-    layer, x = built.attention, torch.zeros(33, 256).bfloat16()
+    layer, x = built.attention, torch.zeros(257, 256).bfloat16()
 
     def is_ours(step, **options):
         count = len(step.slot_mapping)
@@ -124,7 +122,7 @@ def test_stock_keeps_other_steps(build, caplog, monkeypatch):
     assert is_ours(step, cudagraph_runtime_mode=CUDAGraphMode.FULL)
     assert not is_ours(step, cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE)
     assert not is_ours(step_of(built, [(3, 5)]))
-    assert not is_ours(dataclasses.replace(step, slot_mapping=torch.arange(33)))
+    assert not is_ours(dataclasses.replace(step, slot_mapping=torch.arange(257)))
     assert not is_ours(dataclasses.replace(step, causal=False))
     with set_forward_context(None, built.config):
         assert layer.graft_kernel(layer, torch.arange(1), x[:1]) is None
@@ -159,22 +157,21 @@ def test_stock_keeps_other_configurations(build, owner, name, value, reason):
     assert not getattr(built.attention, "graft_kernel", None)
 
 
-@pytest.mark.parametrize("trials", ["", "large-attention"])
-def test_a_larger_step_is_ours_on_trial(build, trials):
+def test_a_step_of_several_bands_is_ours(build):
     import torch
 
     from scripts.harness.attention_inputs import paged_cache
     from scripts.harness.attention_layer import in_step
 
-    built = build(trials=trials)
+    built = build()
     layer, x = built.attention, torch.ones(33, 256).bfloat16()
     layer.attn.kv_cache = paged_cache("cpu", 2, 34, 16)
     with in_step(layer, built.config, step_of(built, [(3, 1)] * 33)):
-        assert (layer.graft_kernel(layer, torch.arange(33), x) is not None) == bool(trials)
+        assert layer.graft_kernel(layer, torch.arange(33), x) is not None
 
 
 def test_packed_projections_around_it_are_still_named(build, kept):
-    assert build("awq", "model-family").attention.graft_kernel
+    assert build("awq").attention.graft_kernel
     assert "model.layers.*.self_attn.qkv_proj" in kept()
 
 

@@ -1,6 +1,7 @@
 """The adapters on vLLM's real layers, with the kernels emulated."""
 
 import operator
+from types import SimpleNamespace
 
 import pytest
 
@@ -157,11 +158,11 @@ def test_large_batches_go_to_stock_code(bind):
         ("config.lora_config", object(), "all kernels: LoRA is on"),
         ("config.compilation_config.mode", 3, "all kernels: torch.compile is on"),
         ("config.offload_config.uva.cpu_offload_gb", 4, "all kernels: weights are offloaded"),
-        ("config.model_config.hf_text_config.model_type", "llama", "not llama"),
+        ("config.model_config.hf_text_config", SimpleNamespace(model_type="llama"), "llama"),
         ("config.kernel_config.moe_backend", "triton", "MoE kernel: a MoE back end was chosen"),
         ("config.kernel_config.linear_backend", "cutlass", "a linear back end was chosen"),
         ("layer.mlp.experts.moe_config.moe_parallel_config.enable_eplb", True, "load balancing"),
-        ("layer.mlp.experts.moe_config.moe_parallel_config.dp_size", 2, "exchanged between ranks"),
+        ("layer.mlp.experts.moe_config.moe_parallel_config.dp_size", 2, "exchanged|no kernel"),
         ("layer.mlp.experts.router.renormalize", False, "not a renormalised softmax"),
         ("layer.linear_attn.cache_config.mamba_ssm_cache_dtype", "float16", "FP32 recurrent state"),
         ("layer.linear_attn.head_k_dim", 64, "gated-delta kernel: the heads are not 128 wide"),

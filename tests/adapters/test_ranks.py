@@ -33,20 +33,18 @@ def test_two_real_ranks_never_wait_for_each_other_in_vain(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("trial", "layout", "reason"),
+    ("layout", "reason"),
     [
-        ("", {"data_parallel_size": 2}, "several ranks"),
-        ("replay-ranks", {"pipeline_parallel_size": 2}, "pipeline or context"),
-        ("replay-ranks", {"tensor_parallel_size": 2, "data_parallel_size": 2}, None),
+        ({"pipeline_parallel_size": 2}, "pipeline or context"),
+        ({"tensor_parallel_size": 2, "data_parallel_size": 2}, None),
     ],
 )
-def test_layouts(monkeypatch, trial, layout, reason):
+def test_layouts(layout, reason):
     from vllm.config import ParallelConfig
 
     from vllm_graft.adapters import ranks
     from vllm_graft.kernels.library import Unsupported
 
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", trial)
     config = SimpleNamespace(parallel_config=ParallelConfig(**layout))
     try:
         ranks.check_runner(SimpleNamespace(vllm_config=config, batch_sharder=None))

@@ -86,7 +86,6 @@ def test_each_rank_gets_the_whole_blocks_output(
     from tests.kernels.test_grouped_moe import ROUNDINGS
     from vllm_graft.adapters import binding
 
-    monkeypatch.setenv("VLLM_GRAFT_TRIALS", "routed-experts")
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
     forked_ranks.stand_in_for_cuda(monkeypatch)
     whole = checkpoints.write(tmp_path, "Qwen3.5", "fp8", **SIZES | sizes).model.layers[0].mlp
@@ -134,7 +133,7 @@ def alone(load, events, monkeypatch):  # noqa: F811
     from tests.adapters import forked_ranks
 
     forked_ranks.stand_in_for_cuda(monkeypatch)
-    return load("Qwen4Exp", "fp8", trials="model-family,routed-experts", prepare=make_kernel)
+    return load("Qwen4Exp", "fp8", prepare=make_kernel)
 
 
 def run(built, x):
@@ -163,7 +162,7 @@ def test_qwen4_exp_starts_under_require_with_its_indexer(load, events, monkeypat
     monkeypatch.setenv("VLLM_GRAFT_KERNELS", "require")
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     sizes = OWN_SIZES["Qwen4Exp"] | {"layer_types": ["full_attention"], "rope_parameters": rope}
-    built = load("Qwen4Exp", "fp8", "model-family,routed-experts", make_kernel, **sizes)
+    built = load("Qwen4Exp", "fp8", make_kernel, **sizes)
     assert built.layer.self_attn.indexer.q_layernorm.weight.shape == (128,)
     assert not refused()
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -13,8 +12,7 @@ from tests.proofs.support import cpu_only
 pytestmark = pytest.mark.vllm(">=0.36.0")
 
 VOCABULARY, LENGTHS = 1024, (16, 24, 32, 40, 48, 56, 80)
-TRIALS = os.environ.get("VLLM_GRAFT_TRIALS", "replay-ranks,routed-experts")
-ENVIRONMENT = {"VLLM_GRAFT_KERNELS": "require", "VLLM_GRAFT_TRIALS": TRIALS}
+ENVIRONMENT = {"VLLM_GRAFT_KERNELS": "require"}
 ARGUMENTS = [
     "--use-replayssm",
     "--max-model-len=512",
@@ -31,6 +29,7 @@ KERNELS = {
     "the linear kernel",
     "the sampling kernel",
     "the state ring",
+    "step replay",
 }
 AT_ONCE = 4  # Servers. Most of their time goes to starting, on the host.
 with_and_without_drafts = pytest.mark.parametrize("drafts", [0, 3], ids=["plain", "mtp"])

@@ -19,6 +19,9 @@ _OVER_LOOPBACK = {
     "NCCL_SHM_DISABLE": "1",
     "NCCL_NVLS_ENABLE": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    # FlashInfer's all-reduce needs a card each. This back end then gives way to NCCL.
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_FLASHINFER_ALLREDUCE_BACKEND": "mnnvl",
 }
 
 

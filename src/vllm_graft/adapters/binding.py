@@ -21,7 +21,6 @@ from vllm_graft.adapters import (
     routed_experts,
     state_ring,
     stored_weights,
-    trials,
     wide_linear,
 )
 from vllm_graft.adapters.graft import Gone, Symbol, report_ready, report_stock, require_declared
@@ -165,7 +164,7 @@ def check_machine() -> None:
 
 def check_for_layers(config: Any) -> None:
     """An adapter judges each layer by itself, so any model with gated-delta layers may try."""
-    check_config(config, any_hybrid=trials.is_on("model-family"))
+    check_config(config, any_hybrid=True)
 
 
 def check_config(config: Any, any_hybrid: bool = False) -> None:

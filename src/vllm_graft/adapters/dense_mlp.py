@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import linear, trials
+from vllm_graft.adapters import linear
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels import shapes
-from vllm_graft.kernels.library import is_token_rows
+from vllm_graft.kernels.library import Unsupported, is_token_rows
 from vllm_graft.kernels.linear.launcher import check_gated, gated_linear, shape_name
 
 KERNEL = "the MLP kernel"
@@ -24,17 +24,20 @@ _MLP = Symbol(
 
 def is_meant_for(config: Any) -> bool:
     is_dense = not getattr(config.model_config.hf_text_config, "num_experts", 0)
-    return is_dense and trials.is_on("dense-mlp")
+    return is_dense and _MLP.is_required
 
 
 def covers(name: str, layer: Any) -> bool:
-    return _MLP.is_type_of(layer) and layer.expert_gate is None and trials.is_on("dense-mlp")
+    return _MLP.is_required and _MLP.is_type_of(layer) and layer.expert_gate is None
 
 
 def bind(mlp: Any, config: Any) -> str | None:
     linear.check_back_end(config)
     weights = linear.matrix_of(mlp.gate_up_proj)
-    check_gated(weights)
+    try:
+        check_gated(weights)
+    except Unsupported as reason:
+        return f"for no batch: {reason}"  # As with attention, `require` does not object.
     linear.offer_product(mlp.down_proj)
     mlp.gate_up_proj.requires_unquantized_input = True  # Or the norm might emit FP8.
     offer_calls(_MLP, "forward")

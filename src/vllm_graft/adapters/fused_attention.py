@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.gated_delta import FORWARD_CONTEXT, GRAPH_MODE
 from vllm_graft.adapters.graft import Symbol, note_launch
@@ -24,8 +23,8 @@ from vllm_graft.kernels.heads.launcher import Heads, check_positions
 from vllm_graft.kernels.library import Unsupported, require
 
 KERNEL = "the attention kernel"
-MAX_TOKENS, _TRIAL_TOKENS = 32, 256
-BATCHES = "for small decode steps"
+MAX_TOKENS = 256
+BATCHES = f"for decode steps of up to {MAX_TOKENS} tokens"
 
 _LAYER = Symbol(
     "vllm.model_executor.models.qwen3_next:Qwen3NextAttention",
@@ -82,9 +81,8 @@ def bind(layer: Any, config: Any) -> str:
     except Unsupported as reason:
         return f"for no batch: {reason}"
     offer_calls(_LAYER, "forward")
-    most_tokens = _TRIAL_TOKENS if trials.is_on("large-attention") else MAX_TOKENS
-    layer.graft_kernel = functools.partial(_forward, most_tokens)
-    return f"for decode steps of up to {most_tokens} tokens"
+    layer.graft_kernel = _forward
+    return BATCHES
 
 
 def check(layer: Any, config: Any) -> None:
@@ -127,13 +125,11 @@ def heads_of(layer: Any) -> Heads:
     )
 
 
-def _forward(
-    most_tokens: int, layer: Any, positions: torch.Tensor, hidden_states: Any
-) -> torch.Tensor | None:
+def _forward(layer: Any, positions: torch.Tensor, hidden_states: Any) -> torch.Tensor | None:
     context, tokens = FORWARD_CONTEXT(), positions.shape[-1]
     mode, cache = context.cudagraph_runtime_mode, layer.attn.kv_cache
     # A piecewise graph is replayed for any mix of requests, whatever this batch holds.
-    if not 0 < tokens <= most_tokens or mode == GRAPH_MODE.value.PIECEWISE:
+    if not 0 < tokens <= MAX_TOKENS or mode == GRAPH_MODE.value.PIECEWISE:
         return None
     try:
         heads = heads_of(layer)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from vllm_graft.adapters import linear as linear_adapter
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.gated_delta.launcher import gated_delta_decode
@@ -84,7 +83,7 @@ def bind(layer: Any, config: Any) -> None:
 def check(layer: Any, config: Any) -> None:
     require("VLLM_GDN_DECODE_KERNEL" not in os.environ, "VLLM_GDN_DECODE_KERNEL is set")
     require(getattr(layer, "beta_scale", 1) == 1, "the gating is not Qwen3.5's")
-    check_layer(layer, config, any_ba=trials.is_on("model-family"))
+    check_layer(layer, config, any_ba=True)
 
 
 def check_layer(layer: Any, config: Any, any_ba: bool = False) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels import shapes
@@ -148,20 +147,14 @@ def block_fp8(layer: Any) -> tuple[Any, torch.Tensor]:
     method = layer.quant_method
     if _FP8.is_type_of(method) and method.block_quant:
         return method.fp8_linear, layer.weight_scale_inv
-    scheme: Any = layer.scheme if _COMPRESSED.is_type_of(method) else None
+    scheme: Any = (
+        layer.scheme if _COMPRESSED.is_required and _COMPRESSED.is_type_of(method) else None
+    )
     if _COMPRESSED_FP8.is_type_of(scheme) and scheme.weight_block_size:
-        require_compressed_tensors()
         return scheme.fp8_linear, layer.weight_scale
     if isinstance(method, tuple(kind.value for kind in _UNQUANTIZED)):
         raise Unsupported(f"the model has its own product, {type(method).__name__}")
     raise Unsupported("the weights are neither BF16 nor block FP8")
-
-
-def require_compressed_tensors() -> None:
-    require(
-        trials.is_on("model-family"),
-        f"compressed-tensors weights need {trials.VARIABLE}=model-family",
-    )
 
 
 def multiply(layer: Any, x: torch.Tensor, *others: Matrix) -> Sequence[torch.Tensor]:

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
-from vllm_graft.adapters.linear import matrix_of, require_compressed_tensors
+from vllm_graft.adapters.linear import matrix_of
 from vllm_graft.kernels import shapes
 from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 from vllm_graft.kernels.library import is_token_rows, require
@@ -58,6 +57,11 @@ _COMPRESSED_FP8 = Symbol(
 )
 PADDING_MASK = Symbol(
     "vllm.model_executor.layers.fused_moe.router.base_router:get_moe_padding_mask", since="0.23"
+)
+MODULAR = Symbol(
+    "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEKernelModularImpl",
+    uses="_fused_experts fused_experts",
+    since="0.36.0",
 )
 _READS = (
     Symbol(
@@ -111,7 +115,7 @@ def is_for_routed_experts(layer: Any) -> bool:
     """Whether the block is for the adapter that takes only those."""
     return (
         _RUNNER.is_type_of(layer)
-        and trials.is_on("routed-experts")
+        and MODULAR.is_required
         and (_exchanges_tokens(layer) or layer.shared_experts is None)
     )
 
@@ -225,13 +229,13 @@ def _backend_and_scales(experts: Any) -> tuple[str, torch.Tensor | None, torch.T
     method = experts.quant_method
     if _UNQUANTIZED.is_type_of(method):
         return method.unquantized_backend.name, None, None
+    is_compressed = _COMPRESSED_FP8.is_required and _COMPRESSED_FP8.is_type_of(method)
     require(
-        (_FP8.is_type_of(method) or _COMPRESSED_FP8.is_type_of(method)) and method.block_quant,
+        (_FP8.is_type_of(method) or is_compressed) and method.block_quant,
         "the weights are neither BF16 nor block FP8",
     )
     if _FP8.is_type_of(method):
         return method.fp8_backend.name, experts.w13_weight_scale_inv, experts.w2_weight_scale_inv
-    require_compressed_tensors()
     return method.fp8_backend.name, experts.w13_weight_scale, experts.w2_weight_scale
 
 

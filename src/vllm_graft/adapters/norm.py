@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels.norm.launcher import add_norm, check_norm
@@ -35,7 +34,7 @@ def is_meant_for(config: Any) -> bool:
 
 def covers(name: str, layer: Any) -> bool:
     return name.endswith(_BEFORE_BLOCKS) and (
-        _NORM.is_type_of(layer) or (_GEMMA_NORM.is_type_of(layer) and trials.is_on("model-family"))
+        _NORM.is_type_of(layer) or (_GEMMA_NORM.is_required and _GEMMA_NORM.is_type_of(layer))
     )
 
 

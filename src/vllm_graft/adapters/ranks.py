@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from vllm_graft.adapters import trials
 from vllm_graft.adapters.graft import Symbol
 from vllm_graft.kernels.library import require
 
@@ -41,7 +40,6 @@ def check_runner(runner: Any) -> None:
     parallel = runner.vllm_config.parallel_config
     if parallel.world_size == parallel.data_parallel_size == 1:
         return
-    require(trials.is_on("replay-ranks"), "there are several ranks")
     require(
         parallel.world_size == parallel.tensor_parallel_size
         and parallel.decode_context_parallel_size == 1,

@@ -27,11 +27,6 @@ from vllm_graft.kernels.routed.weights import RoutedTokens, RoutedWeights
 KERNEL = moe.KERNEL
 BATCHES = "for every batch"
 
-_MODULAR = Symbol(
-    "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEKernelModularImpl",
-    uses="_fused_experts fused_experts",
-    since="0.36.0",
-)
 _ALREADY_SUMMED = Symbol(
     "vllm.model_executor.layers.fused_moe.topk_weight_and_reduce:TopKWeightAndReduceNoOP"
 )
@@ -109,9 +104,10 @@ def bind(runner: Any, config: Any) -> str:
         and not layer.apply_router_weight_on_input,
         "the experts are not plain gated MLPs",
     )
+    require(layer.quant_method.moe_kernel is not None, "the experts have no kernel to replace")
     impl = layer.quant_method.moe_kernel.impl
     require(
-        _MODULAR.is_type_of(impl)
+        moe.MODULAR.is_type_of(impl)
         and _ALREADY_SUMMED.is_type_of(impl.fused_experts.finalize_weight_and_reduce_impl()),
         "the expert kernel does not give one row for each token",
     )

@@ -2,7 +2,8 @@
 
 `python -m benchmarks tune --models`, `routed` and `wide` write a table for each card. For each
 batch of a shape it holds the settings that differ from `Settings()`, or null where stock's kernel
-is to run. A shape that is not in the table is ours, with the card's common settings.
+is to run. The H100's timing stands in where a card has none. A shape that is in neither table is
+ours, with the card's common settings.
 """
 
 import functools
@@ -74,8 +75,8 @@ def _around(batches: Batches, tokens: int) -> tuple[int, int]:
 
 @functools.cache
 def _table(device: torch.device) -> dict[str, Batches]:
-    path = table_path(TABLES, device)
-    table = json.loads(path.read_text()) if path.exists() else {}
+    paths = (TABLES / "h100-shapes.json", table_path(TABLES, device))
+    table = {n: rows for p in paths if p.exists() for n, rows in json.loads(p.read_text()).items()}
     return {
         name: {
             int(batch): None if rows[batch] is None else Settings(**rows[batch])

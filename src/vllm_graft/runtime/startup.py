@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -43,7 +42,6 @@ def _register_variables(envs: ModuleType) -> None:
     # registered for that alone: its getter ignores the environment.
     envs.environment_variables["VLLM_GRAFT_DIGEST"] = lambda: installed_kit().digest
     envs.environment_variables["VLLM_GRAFT_KERNELS"] = kernel_mode
-    envs.environment_variables["VLLM_GRAFT_TRIALS"] = lambda: os.getenv("VLLM_GRAFT_TRIALS", "")
     # 0.10.1.1 hashes a fixed list of variables instead.
     if stock_hash := vars(envs).get("compute_hash"):
 

@@ -32,10 +32,14 @@ class Settings:
 def default_settings(tokens: int, requests: int) -> Settings:
     """A graph serves every length, so only the batch's shape may choose.
 
-    A large band leaves some multiprocessors without a split, so the others keep more keys on their
-    way. Several bands fill them all.
+    Few splits leave some multiprocessors idle, so the others keep more keys on their way. With
+    drafts or several bands, two blocks on each hide one another's arithmetic and uneven lengths.
     """
-    return Settings(stages=5) if tokens > 16 and requests <= _BAND_REQUESTS else Settings()
+    if tokens <= 16:
+        return Settings()
+    if tokens > requests:
+        return Settings(blocks=2)
+    return Settings(stages=5) if requests <= _BAND_REQUESTS else Settings(tile_keys=16, blocks=2)
 
 
 @dataclass(frozen=True)
