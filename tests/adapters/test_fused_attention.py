@@ -206,3 +206,14 @@ def test_a_model_in_graphs_stays_as_close_to_transformers_as_stocks(capfd, draft
     assert f"{KERNEL} runs in 1 layer" in capfd.readouterr().err
     print(errors)
     assert errors["ours"] <= errors["stock"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_crowd_decodes_as_exactly_as_a_few_requests(drafts):
+    from scripts.harness.engine import run_job
+    from tests.adapters import crowded_attention_job
+
+    gaps = run_job(crowded_attention_job.gaps, "ours", None, drafts=drafts)
+    print(gaps)
+    assert gaps["crowd"] < 1.5 * gaps["few"] < gaps["others"] / 4

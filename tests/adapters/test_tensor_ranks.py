@@ -38,4 +38,4 @@ def test_the_model_and_its_drafter_start_under_require(tmp_path, monkeypatch, ex
         return sorted({outcome["kernel"] for outcome in settled_outcomes() if outcome["ready"]})
 
     for ready in forked_ranks.on_each_rank(config, tmp_path, work):
-        assert KERNELS - set(ready) == {"the sampling kernel", "step replay"}  # The runner's.
+        assert KERNELS - set(ready) == {"the sampling kernel"}  # The runner binds that one.
