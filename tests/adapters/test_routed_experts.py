@@ -190,6 +190,29 @@ def test_stock_keeps_the_batches_that_it_won(alone, monkeypatch):
     assert by_stock == [3, 5]
 
 
+def test_flashinfer_keeps_bf16_experts_until_they_are_timed(load, events, monkeypatch):  # noqa: F811
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    from tests.adapters import forked_ranks
+    from vllm_graft.adapters import routed_experts
+    from vllm_graft.kernels import shapes
+    from vllm_graft.kernels.settings import Settings
+
+    def make_tritons(block):
+        block.experts.routed_experts.quant_method.experts_cls = TritonExperts
+        make_kernel(block)
+
+    forked_ranks.stand_in_for_cuda(monkeypatch)
+    built = load("Qwen4Exp", "bf16", prepare=make_tritons)
+    runner, method = built.layer.mlp.experts, built.layer.mlp.experts.routed_experts.quant_method
+    method.unquantized_backend = type(method.unquantized_backend).FLASHINFER_CUTLASS
+    assert "FlashInfer keeps" in routed_experts.bind(runner, built.config)
+    rival = routed_experts.rival_of(runner.routed_experts)
+    name = f"bf16 2 of 8 experts, 8 here, all tokens, against {rival}, 256 x 128"
+    monkeypatch.setattr(shapes, "_table", lambda _: {name: {128: Settings()}})
+    assert routed_experts.bind(runner, built.config).startswith("for up to 128 tokens")
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [

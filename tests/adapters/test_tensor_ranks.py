@@ -1,12 +1,21 @@
-"""The model that the GPU's tests serve is built and bound by two real tensor-parallel ranks."""
+"""The model that the GPU's tests serve is built and bound by real tensor-parallel ranks."""
 
 import pytest
 
 pytestmark = [pytest.mark.vllm(">=0.36.0"), pytest.mark.usefixtures("unbound")]
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True], ids=["TP 2", "TP 2 with EP"])
-def test_the_model_and_its_drafter_start_under_require(tmp_path, monkeypatch, expert_parallel):
+@pytest.mark.parametrize(
+    ("data_ranks", "tensor_ranks", "expert_parallel"),
+    [
+        pytest.param(1, 2, False, id="TP 2"),
+        pytest.param(1, 2, True, id="TP 2 with EP"),
+        pytest.param(4, 4, True, id="as in deploy/", marks=pytest.mark.slow),
+    ],
+)
+def test_the_model_and_its_drafter_start_under_require(
+    tmp_path, monkeypatch, data_ranks, tensor_ranks, expert_parallel
+):
     """vLLM builds the vision tower even for text alone, and cannot split so small a one in FP8."""
     import torch
     from vllm._graft.kernels import settled_outcomes
@@ -17,15 +26,18 @@ def test_the_model_and_its_drafter_start_under_require(tmp_path, monkeypatch, ex
 
     from scripts.harness.standalone import engine_config
     from tests.adapters import checkpoints, forked_ranks
+    from tests.adapters.test_routed_experts import make_kernel
     from tests.serving.test_two_ranks import ENVIRONMENT, KERNELS, VOCABULARY
     from vllm_graft.adapters import binding
 
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}
+    layout = {"data_parallel_size": data_ranks, "tensor_parallel_size": tensor_ranks}
+    layout |= {"enable_expert_parallel": expert_parallel}
     drafts = {"method": "mtp", "num_speculative_tokens": 3}
-    sizes = {"vocab_size": VOCABULARY, "num_experts": 8}
+    sizes = {"vocab_size": VOCABULARY, "num_experts": 16}
     config = engine_config(tmp_path, True, sizes, speculative_config=drafts, **layout)
+    config.model_config.hf_config.vision_config.num_heads = tensor_ranks
     config.cache_config.use_replayssm = True  # vLLM accepts the flag only with a GPU.
     checkpoints.import_back_ends()
 
@@ -34,6 +46,9 @@ def test_the_model_and_its_drafter_start_under_require(tmp_path, monkeypatch, ex
         for kind in (Qwen3_5MoeForConditionalGeneration, Qwen3_5MoeMTP):
             with set_default_torch_dtype(torch.bfloat16), checkpoints.back_ends(None):
                 models.append(initialize_model(config, model_class=kind))
+            for name, block in models[-1].named_modules():
+                if data_ranks > 1 and name.endswith(".mlp") and hasattr(block, "experts"):
+                    make_kernel(block)
             binding.bind_model(models[-1], config)
         return sorted({outcome["kernel"] for outcome in settled_outcomes() if outcome["ready"]})
 

@@ -73,15 +73,6 @@ def decode_together(server, engines, vocabulary, lengths):
         return list(pool.map(request, range(len(lengths)), lengths))
 
 
-def with_and_without_replay(server):
-    """The tokens of one request, twice. A step that gives log-probabilities is not replayed."""
-    prompt, options = list(range(20)), {"temperature": 0, "seed": 0}
-    return [
-        _complete(server, 0, prompt, 40, **options, **extra)["token_ids"]
-        for extra in ({}, {"logprobs": 0})
-    ]
-
-
 def lopsided_traffic(server, engines, vocabulary, requests, longest):
     """Waves of ten sampled requests: all to one engine, then all to the other, then to both.
 

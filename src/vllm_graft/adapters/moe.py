@@ -13,7 +13,7 @@ from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.moe.launcher import MAX_TOKENS, block_name, default_settings, moe
 from vllm_graft.kernels.moe.takeover import shape_name, taken_batches
-from vllm_graft.kernels.moe.weights import MoeWeights
+from vllm_graft.kernels.moe.weights import Experts, MoeWeights
 
 KERNEL = "the MoE kernel"
 BATCHES = f"for up to {MAX_TOKENS} tokens"
@@ -169,7 +169,7 @@ def check_runner(runner: Any, config: Any) -> None:
 
 def check_batches(weights: MoeWeights) -> str:
     """Which batches our kernels take, for the log."""
-    if not _is_flashinfers(weights):
+    if not is_flashinfers(weights):
         most = None if supports(weights) else MAX_TOKENS
         timed = shapes.describe(weights.up.values.device, block_name(weights), most)
         return timed or (BATCHES if most else "for every batch")
@@ -185,13 +185,13 @@ def check_batches(weights: MoeWeights) -> str:
 
 
 def takes(weights: MoeWeights, tokens: int) -> bool:
-    if _is_flashinfers(weights):
+    if is_flashinfers(weights):
         return any(first <= tokens <= last for first, last in taken_batches(weights))
     is_supported = tokens <= MAX_TOKENS or supports(weights)
     return is_supported and shapes.is_ours(weights.up.values.device, block_name(weights), tokens)
 
 
-def _is_flashinfers(weights: MoeWeights) -> bool:
+def is_flashinfers(weights: Experts) -> bool:
     """Whether FlashInfer would run these BF16 experts: only its back ends put up before gate."""
     return weights.up_before_gate and not weights.up.is_fp8
 

@@ -112,6 +112,8 @@ def bind(runner: Any, config: Any) -> str:
         "the expert kernel does not give one row for each token",
     )
     name = shape_name(weights, not parallel.use_deepep_ht_kernels, rival_of(layer))
+    if moe.is_flashinfers(weights) and not shapes.is_timed(weights.up.values.device, name):
+        return "for no batch: FlashInfer keeps BF16 experts that have not been timed against it"
     offer_calls(type(impl.fused_experts), "apply")
     impl.fused_experts.graft_kernel = functools.partial(_apply, runner, name)
     layer.graft_reads_weights = True

@@ -26,6 +26,10 @@ def name_of(kind: str, is_fp8: bool, *sizes: int) -> str:
     return f"{'fp8' if is_fp8 else 'bf16'} {kind}, {' x '.join(map(str, sizes))}"
 
 
+def is_timed(device: torch.device, name: str) -> bool:
+    return name in _table(device)
+
+
 def settings_of(device: torch.device, name: str, tokens: int) -> Settings | None:
     """Those of the nearest timed batch at or above this one."""
     batches = _table(device).get(name)
