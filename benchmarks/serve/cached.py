@@ -18,6 +18,9 @@ from benchmarks.serve.traffic import Traffic
 _SAMPLES, _WATCHED, _DECODED = 6, 64, 8
 _TAIL = 8  # Tokens past a block's end. The fewer, the more the answer depends on what was cached.
 _PREEMPTED_TOKENS = 600
+# A front end that formats log-probabilities more slowly than they come answers nothing else until
+# the requests have ended, and then there is nothing left to preempt.
+_WATCHED_UNDER_WAY = 10
 
 
 class _Asker:
@@ -33,17 +36,18 @@ class _Asker:
         return int((await self.client.metrics())[0][metric])
 
     async def ask(
-        self, prompt: list[int], salt: str | None = None, tokens: int = 1
+        self, prompt: list[int], salt: str | None = None, tokens: int = 1, count: int = _WATCHED
     ) -> tuple[list[int], list[float]]:
         """All that came before the last token, and the watched log-probabilities there. Only
         requests with the same salt share the cache, so one with none is cold."""
+        watched = self._watched[:count]
         answer = await self.client.post(
             "/v1/completions",
             prompt=prompt,
             max_tokens=tokens,
             cache_salt=salt or uuid.uuid4().hex,
-            logprobs=_WATCHED,
-            logprob_token_ids=self._watched,
+            logprobs=count,
+            logprob_token_ids=watched,
             temperature=0,
             ignore_eos=True,
             return_token_ids=True,
@@ -51,10 +55,10 @@ class _Asker:
         )
         (choice,) = answer["choices"]
         last = choice["logprobs"]["top_logprobs"][-1]
-        return prompt + choice["token_ids"][:-1], [last[f"token_id:{t}"] for t in self._watched]
+        return prompt + choice["token_ids"][:-1], [last[f"token_id:{t}"] for t in watched]
 
     async def gap(self, prompt: list[int], logprobs: list[float]) -> float:
-        return _distance((await self.ask(prompt))[1], logprobs)
+        return _distance((await self.ask(prompt, count=len(logprobs)))[1], logprobs)
 
     async def resume(self, prompt: list[int], salt: str) -> dict[str, float]:
         before = await self.count("prefix_cache_hits_total")
@@ -65,12 +69,13 @@ class _Asker:
         return {"tokens": hits, "gap": _distance(cold, warm), "wrong": _distance(cold, wrong)}
 
     async def preempt(self, prompts: list[list[int]], tokens: int) -> dict[str, float]:
-        """Emptying the cache under running requests preempts them. That is done early, because the
-        front end lags behind a fast engine when it formats so many log-probabilities."""
+        """Emptying the cache under running requests preempts them."""
         before, made = [
             await self.count(f"{n}_total") for n in ("num_preemptions", "generation_tokens")
         ]
-        asking = asyncio.gather(*(self.ask(prompt, tokens=tokens) for prompt in prompts))
+        asking = asyncio.gather(
+            *(self.ask(prompt, None, tokens, _WATCHED_UNDER_WAY) for prompt in prompts)
+        )
         under_way = made + len(prompts) * max(8, tokens // 16)
         while not asking.done() and await self.count("generation_tokens_total") < under_way:
             await asyncio.sleep(0.01)
