@@ -1,5 +1,6 @@
 """Real ranks of vLLM on the CPU, each a fork of this process, joined by Gloo."""
 
+import gc
 import multiprocessing
 import sys
 import traceback
@@ -21,12 +22,14 @@ def on_each_rank(config, folder, work):
     count = parallel.data_parallel_size * parallel.tensor_parallel_size
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=_run, args=(config, folder, work, n, count)) for n in range(count)]
+    gc.freeze()  # A fork that collected an old Gloo group would wait for threads that it lacks.
     try:
         for rank in ranks:
             rank.start()
         for rank in ranks:
             rank.join(_TIMEOUT)
     finally:
+        gc.unfreeze()
         for rank in ranks:
             rank.kill()
     failures = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
