@@ -134,7 +134,7 @@ def _block(folder: Path, is_fp8: bool, batches: Sequence[int], *sizes: int) -> I
     from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
 
     def ours(x: Any, settings: Settings) -> Any:
-        if len(x) > small_batch.MAX_TOKENS:
+        if len(x) > small_batch.MAX_TOKENS or (settings.grouped and supports(weights)):
             return grouped_moe(x, weights)
         return small_batch.moe(x, weights, settings=settings)
 
@@ -151,7 +151,7 @@ def _block(folder: Path, is_fp8: bool, batches: Sequence[int], *sizes: int) -> I
             calls = _BLOCK_CALLS if is_small else 2
             cases = inputs.activations(blocks.DEVICE, calls, tokens, weights.up.depth).unbind()
             start = tuned(blocks.DEVICE, is_fp8, tokens) if is_small else Settings()
-            choices = tune.BLOCK_CHOICES if is_small else {}
+            choices = tune.BLOCK_CHOICES if is_small and not start.grouped else {}
             yield {
                 "shape": small_batch.block_name(weights),
                 "tokens": tokens,

@@ -20,7 +20,7 @@ from vllm_graft.kernels.moe.launcher import moe
 from vllm_graft.kernels.norm.launcher import add_norm
 from vllm_graft.kernels.settings import Settings, card_name, tuned
 
-BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 96, 128)
 BLOCK_CHOICES: Choices = {
     "up_blocks": (2, 3, 6, 12, 24, 48, 96),
     "up_stages": (1, 2, 3),

@@ -28,7 +28,8 @@ class Settings:
     guessed_mib: int = 0  # Of the routed experts, fetched into L2 before any is chosen.
     up_copies_plan: bool = True  # Reading it in place lets many short blocks start sooner.
     router_groups: int = 1
-    # Whether a small batch takes the large batches' kernels, which quantise activations.
+    # Whether a small batch takes the large batches' kernels, which quantise activations. They read
+    # an expert once, which wins under skewed routing. `tune` routes uniformly, so it keeps this.
     grouped: bool = False
     # The wide linear kernel, whose stages have other sizes.
     wide_tokens: int = 128  # Per block.
