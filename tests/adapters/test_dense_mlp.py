@@ -56,3 +56,12 @@ def test_packed_weights_stay_with_stock(load):
 
 def test_a_shared_expert_is_left_to_its_block(load):
     assert not getattr(load("Qwen3.5", "fp8").layer.mlp.shared_expert, "graft_kernel", None)
+
+
+@pytest.mark.parametrize(("count", "is_ours"), [(8, True), (9, False)])
+def test_a_shape_that_was_never_timed_is_ours_only_for_a_few_tokens(load, count, is_ours):
+    from vllm_graft.adapters import linear
+
+    mlp, x = load("dense Qwen3.5", "fp8").layer.mlp, tokens(2).flatten(0, 1)[:count]
+    assert (mlp.graft_kernel(mlp, x) is not None) == is_ours
+    assert linear.takes(mlp.down_proj, x.new_zeros(count, 384)) == is_ours

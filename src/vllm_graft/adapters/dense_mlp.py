@@ -10,9 +10,11 @@ from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels import shapes
 from vllm_graft.kernels.library import Unsupported, is_token_rows
 from vllm_graft.kernels.linear.launcher import check_gated, gated_linear, shape_name
+from vllm_graft.kernels.matrix import Matrix
 
 KERNEL = "the MLP kernel"
-BATCHES = linear.BATCHES
+_UNTIMED_TOKENS = 8  # One group. With four, ours has won at no MLP shape that was timed.
+BATCHES = f"for up to {_UNTIMED_TOKENS} tokens"
 
 _MLP = Symbol(
     "vllm.model_executor.models.qwen3_moe:Qwen3MoeMLP",
@@ -31,7 +33,7 @@ def covers(name: str, layer: Any) -> bool:
     return _MLP.is_required and _MLP.is_type_of(layer) and layer.expert_gate is None
 
 
-def bind(mlp: Any, config: Any) -> str | None:
+def bind(mlp: Any, config: Any) -> str:
     linear.check_back_end(config)
     weights = linear.matrix_of(mlp.gate_up_proj)
     try:
@@ -39,18 +41,24 @@ def bind(mlp: Any, config: Any) -> str | None:
     except Unsupported as reason:
         return f"for no batch: {reason}"  # As with attention, `require` does not object.
     linear.offer_product(mlp.down_proj)
+    mlp.down_proj.graft_tokens = _most_tokens(linear.matrix_of(mlp.down_proj), is_gated=False)
     mlp.gate_up_proj.requires_unquantized_input = True  # Or the norm might emit FP8.
     offer_calls(_MLP, "forward")
     mlp.graft_kernel = _forward
-    name = shape_name(weights, is_gated=True)
-    return shapes.describe(weights.values.device, name, linear.MAX_TOKENS)
+    name, most = shape_name(weights, is_gated=True), _most_tokens(weights, is_gated=True)
+    return shapes.describe(weights.values.device, name, most) or f"for up to {most} tokens"
+
+
+def _most_tokens(weights: Matrix, is_gated: bool) -> int:
+    is_timed = shapes.is_timed(weights.values.device, shape_name(weights, is_gated))
+    return linear.MAX_TOKENS if is_timed else _UNTIMED_TOKENS
 
 
 def _forward(mlp: Any, x: torch.Tensor) -> torch.Tensor | None:
     weights = linear.matrix_of(mlp.gate_up_proj)
     if not (
         is_token_rows(x, weights.depth)
-        and len(x) <= linear.MAX_TOKENS
+        and len(x) <= _most_tokens(weights, is_gated=True)
         and shapes.is_ours(x.device, shape_name(weights, is_gated=True), len(x))
     ):
         return None

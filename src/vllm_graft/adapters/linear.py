@@ -119,7 +119,7 @@ def takes(layer: Any, x: Any) -> bool:
 
 
 def _is_small(layer: Any, x: torch.Tensor) -> bool:
-    most = _MAX_LOGITS if _HEAD.is_type_of(layer) else MAX_TOKENS
+    most = _MAX_LOGITS if _HEAD.is_type_of(layer) else getattr(layer, "graft_tokens", MAX_TOKENS)
     return len(x) <= most and shapes.is_ours(x.device, getattr(layer, "graft_shape", ""), len(x))
 
 
