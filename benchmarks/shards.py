@@ -38,12 +38,11 @@ def shard_layers(sizes: Sizes, ranks: int) -> list[tuple[Any, ...]]:
     keys, values = (share(f"linear_num_{kind}_heads") * HEAD for kind in ("key", "value"))
     queries = share("num_attention_heads") * head
     pairs = max(sizes["num_key_value_heads"] // ranks, 1) * head
-    layers: list[tuple[Any, ...]] = [
-        (_projection, 2 * (keys + values), hidden, 2 * share("linear_num_value_heads")),
-        (_projection, hidden, values, 0),
-        (_projection, 2 * (queries + pairs), hidden, 0),  # Each query has a gate.
-        (_projection, hidden, queries, 0),
-    ]
+    first, gated_queries = (2 * (keys + values), hidden), 2 * queries
+    shapes = first, (hidden, values), (gated_queries + 2 * pairs, hidden), (hidden, queries)
+    rider = 2 * share("linear_num_value_heads")  # Gated delta's b and a.
+    # The table has one entry for a shape, whichever layers have it.
+    layers: list[tuple[Any, ...]] = [(_projection, *s, rider * (s == first)) for s in shapes]
     if sizes.get("num_experts"):
         widths = (share(name) for name in WIDTHS)
         return [*layers, (_block, hidden, *(sizes[name] for name in EXPERTS), *widths)]
