@@ -38,8 +38,8 @@ def shard_layers(sizes: Sizes, ranks: int) -> list[tuple[Any, ...]]:
     keys, values = (share(f"linear_num_{kind}_heads") * HEAD for kind in ("key", "value"))
     queries = share("num_attention_heads") * head
     pairs = max(sizes["num_key_value_heads"] // ranks, 1) * head
-    first, gated_queries = (2 * (keys + values), hidden), 2 * queries
-    shapes = first, (hidden, values), (gated_queries + 2 * pairs, hidden), (hidden, queries)
+    first, qkv = (2 * (keys + values), hidden), 2 * (queries + pairs)  # Each query has a gate.
+    shapes = first, (hidden, values), (qkv, hidden), (hidden, queries)
     rider = 2 * share("linear_num_value_heads")  # Gated delta's b and a.
     # The table has one entry for a shape, whichever layers have it.
     layers: list[tuple[Any, ...]] = [(_projection, *s, rider * (s == first)) for s in shapes]
@@ -130,10 +130,10 @@ _gated = functools.partial(_projection, gated=True)
 
 def _block(folder: Path, is_fp8: bool, batches: Sequence[int], *sizes: int) -> Iterator[Row]:
     from vllm_graft.adapters import moe
-    from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
+    from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, is_chosen, supports
 
     def ours(x: Any, settings: Settings) -> Any:
-        if len(x) > small_batch.MAX_TOKENS or (settings.grouped and supports(weights)):
+        if is_chosen(weights, len(x), settings):
             return grouped_moe(x, weights)
         return small_batch.moe(x, weights, settings=settings)
 

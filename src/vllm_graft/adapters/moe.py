@@ -8,7 +8,7 @@ from vllm_graft.adapters.dispatch import offer_calls
 from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.adapters.linear import matrix_of
 from vllm_graft.kernels import shapes
-from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, supports
+from vllm_graft.kernels.grouped_moe.launcher import grouped_moe, is_chosen, supports
 from vllm_graft.kernels.library import is_token_rows, require
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.moe.launcher import MAX_TOKENS, block_name, default_settings, moe
@@ -260,4 +260,4 @@ def own_part(
 
 
 def is_grouped(weights: MoeWeights, tokens: int) -> bool:
-    return tokens > MAX_TOKENS or (default_settings(weights, tokens).grouped and supports(weights))
+    return is_chosen(weights, tokens, default_settings(weights, tokens))

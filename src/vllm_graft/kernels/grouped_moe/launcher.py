@@ -7,8 +7,9 @@ import torch
 
 from vllm_graft.kernels.library import address, fields, is_dense, is_token_rows, launch, require
 from vllm_graft.kernels.matrix import BLOCK, MatrixParams
+from vllm_graft.kernels.moe.launcher import MAX_TOKENS
 from vllm_graft.kernels.moe.weights import Experts, MoeWeights
-from vllm_graft.kernels.settings import multiprocessors
+from vllm_graft.kernels.settings import Settings, multiprocessors
 
 _UNIT_ROWS = 128
 UNIT_COLUMNS = 256
@@ -29,6 +30,11 @@ class Params(ctypes.Structure):
 
 def supports(weights: Experts) -> bool:
     return weights.up.is_fp8 and weights.up.depth % UNIT_COLUMNS == 0
+
+
+def is_chosen(weights: Experts, tokens: int, settings: Settings) -> bool:
+    """Over the small-batch kernels."""
+    return tokens > MAX_TOKENS or (settings.grouped and supports(weights))
 
 
 def grouped_moe(

@@ -72,7 +72,7 @@ def routed_experts(
         tokens.experts.element_size() // 4,
     )
     # Each workspace is kept until its launch is queued.
-    if count > streamed.MAX_TOKENS or (settings.grouped and grouped.supports(weights)):
+    if grouped.is_chosen(weights, count, settings):
         block, _workspace = grouped.routed_params(tokens.values, weights, weights.experts, out)
         launch("grouped_routed", _GroupedParams(block, routed), out.device)
     else:
