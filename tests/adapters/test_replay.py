@@ -132,6 +132,19 @@ def test_equal_steps_are_recorded_once_and_played(machine):
     assert machine.batch.seq_lens_cpu_upper_bound.tolist() == [14]
 
 
+def test_a_step_records_one_call_and_they_are_recorded_in_their_order(machine, monkeypatch):
+    monkeypatch.setattr("vllm_graft.adapters.steady.sampling_repeats", lambda *_: True)
+    later_calls = [lambda: machine.log.append("s") for _ in range(2)]
+
+    def step():
+        machine.run(1)
+        for call in later_calls:
+            machine.replay.after_execute(call)
+        return "".join(machine.log)
+
+    assert [step() for _ in range(5)] == ["sss", "Rpss", "pRps", "ppRp", "ppp"]
+
+
 @pytest.mark.parametrize(
     "change",
     [

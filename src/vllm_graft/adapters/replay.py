@@ -104,7 +104,10 @@ def _bind(runner: Any) -> None:
 
 
 class StepReplay:
-    """Any step that differs from the one before it drops the tapes and runs stock code."""
+    """Any step that differs from the one before it drops the tapes and runs stock code.
+
+    A step records one call at most, since all of them would hold its tokens up for several steps.
+    """
 
     def __init__(self, recorder: Recorder, others: Ranks | None = None) -> None:
         self.enabled = True
@@ -116,6 +119,7 @@ class StepReplay:
         self._requests, self._patience = 0, 1
         self._graphs_due: int | None = None  # The launch count at which the last step qualifies.
         self._sampling_repeats = False
+        self._has_recorded = False  # In this step.
         self._paused = 0  # Steps until the next recording.
         self._failures = 0  # In a row.
 
@@ -126,7 +130,9 @@ class StepReplay:
             self._ranks.end_step()
 
     def _execute(self, stock: Any, runner: Any, step: Any, *args: Any, **options: Any) -> Any:
-        self._paused = max(0, self._paused - 1)
+        if self._tapes and self._sampling_repeats and not self._has_recorded:
+            self._failures = 0  # The last step was played whole.
+        self._has_recorded, self._paused = False, max(0, self._paused - 1)
         is_plain = self.enabled and not options and all(arg is None for arg in args)
         shape = steady.shape_of(step) if is_plain else None
         qualifies = self._tapes or self._graphs_due == Recorder.vllm_graphs_launched
@@ -155,10 +161,7 @@ class StepReplay:
 
     @torch.inference_mode()
     def _play_execute(self, stock: Any, runner: Any, step: Any) -> bool:
-        if stock in self._tapes:
-            if self._sampling_repeats:  # A whole step has been recorded.
-                self._failures = 0
-        else:
+        if stock not in self._tapes:
             if not self._record(stock, lambda: stock(runner, step) or runner.execute_model_state):
                 return False
             batch = self._tapes[stock].result.input_batch
@@ -184,8 +187,9 @@ class StepReplay:
         return stock(*args, **kwargs)
 
     def _record(self, stock: Any, call: Callable[[], Any]) -> bool:
-        if self._paused:
+        if self._paused or self._has_recorded:
             return False
+        self._has_recorded = True
         try:
             recorded, outcome = self._recorder.record(call), Outcome.RECORDED
         except RuntimeError:  # Nothing has run on the GPU, so stock code can still take the call.
