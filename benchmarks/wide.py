@@ -17,8 +17,9 @@ from benchmarks.failures import or_nan
 from benchmarks.models import Sizes
 from scripts.harness import inputs
 from scripts.harness.timing import graph_microseconds
+from vllm_graft.kernels import shapes
 from vllm_graft.kernels.linear import wide as wide_linear
-from vllm_graft.kernels.linear.launcher import linear
+from vllm_graft.kernels.linear.launcher import linear, shape_name
 from vllm_graft.kernels.linear.reference import linear_reference
 from vllm_graft.kernels.matrix import Matrix
 from vllm_graft.kernels.norm.launcher import add_norm
@@ -63,8 +64,8 @@ def keep(
     os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # As the kit loads a model.
     with tempfile.TemporaryDirectory() as own, blocks.stock_builder(Path(own), is_fp8, {}) as make:
         for sizes, count in itertools.product(models, ranks):
-            shapes = shards.projection_shapes(sizes, count)
-            runs = (_projection(make, *shape, batches) for shape in shapes)
+            projections = shards.projection_shapes(sizes, count)
+            runs = (_projection(make, *shape, batches) for shape in projections)
             rows += contest.keep(runs, COLUMNS, folder)
     return rows
 
@@ -85,7 +86,7 @@ def _projection(
         return run(x, layer, *rest)
 
     def without(x: torch.Tensor, layer: Any) -> Results:
-        if len(x) <= MAX_TOKENS:
+        if len(x) <= MAX_TOKENS and shapes.is_ours(x.device, shape_name(weights), len(x)):
             return linear(x, matrix_of(layer), rider)
         return [layer(x)[0], *(linear(x, rider) if rider else ())]
 
