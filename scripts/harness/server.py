@@ -50,7 +50,8 @@ class Server:
 
     def ask(self, route: str, body: Any = None, engine: int | None = None) -> Any:
         """`engine` names the data-parallel rank that is to answer."""
-        content, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        content = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
         if engine is not None:
             headers["X-data-parallel-rank"] = str(engine)
         request = urllib.request.Request(self.url + route, content, headers)

@@ -1,5 +1,6 @@
 """Our kernels on two ranks, with NCCL and CUDA graphs, against the same four layers on one."""
 
+import functools
 import importlib.util
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from tests.proofs.support import cpu_only
 pytestmark = pytest.mark.vllm(">=0.36.0")
 
 VOCABULARY, LENGTHS = 1024, (16, 24, 32, 40, 48, 56, 80)
+ROUNDS = 4  # A few flipped choices of experts move the error of one round by a twentieth.
 ENVIRONMENT = {"VLLM_GRAFT_KERNELS": "require"}
 ARGUMENTS = [
     "--use-replayssm",
@@ -52,12 +54,13 @@ def served(request, tmp_path_factory):
     def run(folder, layout, drafts):
         arguments, engines = ARGUMENTS + graph_arguments(drafts), 2 if layout == "dp2-ep" else 1
         with two_ranks.serve_layout(model, layout, arguments, folder, ENVIRONMENT) as server:
-            decoded = two_ranks.decode_together(server, engines, VOCABULARY, LENGTHS)
+            decoded = two_ranks.decode_together(server, engines, VOCABULARY, LENGTHS, ROUNDS)
             count = 500 if engines == 2 else 10
             traffic = two_ranks.lopsided_traffic(server, engines, VOCABULARY, count, longest=200)
             kernels = two_ranks.kernels_in_use(server)
         return SimpleNamespace(decoded=decoded, traffic=traffic, kernels=kernels)
 
+    @functools.cache
     def result(layout, drafts):
         found = runs[layout, drafts].result()
         return SimpleNamespace(error=mean_error(reference, found.decoded), **vars(found))
@@ -120,7 +123,7 @@ def test_the_same_launch_and_requests_on_stock_kernels(tmp_path, layout):
     model = build_tiny_model(tmp_path / "model", num_hidden_layers=2, layer_types=kinds)
     arguments, engines = [*SMALL_SERVER, "--max-logprobs=512"], 2 if layout == "dp2-ep" else 1
     with two_ranks.serve_layout(model, layout, arguments, tmp_path, {}) as server:
-        decoded = two_ranks.decode_together(server, engines, 512, (2, 3))
+        decoded = two_ranks.decode_together(server, engines, 512, (2, 3), rounds=2)
         assert_whole_and_finite(two_ranks.lopsided_traffic(server, engines, 512, 12, longest=5), 12)
         assert two_ranks.kernels_in_use(server) == [set(), set()]
     reference = transformers.Qwen3_5MoeForConditionalGeneration.from_pretrained(model).float()

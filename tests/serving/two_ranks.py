@@ -1,7 +1,9 @@
 """Serves a model on one rank or two, and asks it what the tests of two ranks compare."""
 
 import contextlib
+import itertools
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,6 +13,7 @@ from vllm_graft.cli.server_client import ask_server
 
 _TP, _DP, _EP = "--tensor-parallel-size=2", "--data-parallel-size=2", "--enable-expert-parallel"
 LAYOUTS = {"one": [], "tp2": [_TP], "tp2-ep": [_TP, _EP], "dp2-ep": [_DP, _EP]}
+_ARRIVAL_SECONDS = 0.5  # A paused server does not say which requests it has.
 # NCCL refuses two ranks on one card unless it takes them for machines, joined by sockets.
 _OVER_LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -29,6 +32,7 @@ _OVER_LOOPBACK = {
 def serve_layout(model, layout, arguments, folder, environment):
     """Two ranks have a card each where there are two, and otherwise pose as two machines."""
     arguments = [*arguments, *LAYOUTS[layout], "--language-model-only", "--skip-tokenizer-init"]
+    environment = environment | {"VLLM_SERVER_DEV_MODE": "1"}  # For /pause.
     with contextlib.ExitStack() as stack:
         if layout != "one" and torch.cuda.device_count() < 2:
             arguments += ["--nnodes=2", "--master-addr=127.0.0.1", "--disable-custom-all-reduce"]
@@ -59,8 +63,11 @@ def _complete(server, engine, prompt, length, **options):
     return server.ask("/v1/completions", body, engine)["choices"][0]
 
 
-def decode_together(server, engines, vocabulary, lengths):
-    """Requests as `accuracy.mean_error` takes them. Their uneven lengths leave padded rows."""
+def decode_together(server, engines, vocabulary, lengths, rounds):
+    """Requests as `accuracy.mean_error` takes them. Their uneven lengths leave padded rows.
+
+    A round's prompts start in one step, since a step's size decides which kernels round it.
+    """
 
     def request(index, length):
         prompt = random.Random(index).sample(range(vocabulary), 40)
@@ -69,8 +76,15 @@ def decode_together(server, engines, vocabulary, lengths):
         logprobs = [[step[f"token_id:{token}"] for token in range(vocabulary)] for step in steps]
         return {"tokens": prompt + choice["token_ids"], "logprobs": logprobs}
 
+    decoded = []
     with ThreadPoolExecutor(len(lengths)) as pool:
-        return list(pool.map(request, range(len(lengths)), lengths))
+        for _ in range(rounds):
+            server.ask("/pause?mode=keep&clear_cache=false", {})
+            answers = pool.map(request, itertools.count(len(decoded)), lengths)
+            time.sleep(_ARRIVAL_SECONDS)
+            server.ask("/resume", {})
+            decoded += answers
+    return decoded
 
 
 def lopsided_traffic(server, engines, vocabulary, requests, longest):
