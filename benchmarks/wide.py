@@ -74,7 +74,7 @@ def _projection(
     make: Callable[..., Any], rows: int, depth: int, rider_rows: int, batches: Sequence[int]
 ) -> Iterator[Row]:
     """As in a model, a short kernel comes between two products. Times include that norm."""
-    from vllm_graft.adapters.linear import MAX_TOKENS, matrix_of
+    from vllm_graft.adapters.linear import matrix_of, most_tokens
 
     rider = inputs.matrix(blocks.DEVICE, False, rider_rows, depth) if rider_rows else None
     cases = shards.stock_projections(make, rows, depth)
@@ -86,7 +86,7 @@ def _projection(
         return run(x, layer, *rest)
 
     def without(x: torch.Tensor, layer: Any) -> Results:
-        if len(x) <= MAX_TOKENS and shapes.is_ours(x.device, shape_name(weights), len(x)):
+        if len(x) <= most_tokens(weights) and shapes.is_ours(x.device, shape_name(weights), len(x)):
             return linear(x, matrix_of(layer), rider)
         return [layer(x)[0], *(linear(x, rider) if rider else ())]
 

@@ -65,3 +65,17 @@ def test_a_shape_that_was_never_timed_is_ours_only_for_a_few_tokens(load, count,
     mlp, x = load("dense Qwen3.5", "fp8").layer.mlp, tokens(2).flatten(0, 1)[:count]
     assert (mlp.graft_kernel(mlp, x) is not None) == is_ours
     assert linear.takes(mlp.down_proj, x.new_zeros(count, 384)) == is_ours
+
+
+@pytest.mark.parametrize(("is_timed", "most"), [(False, 8), (True, 32)])
+def test_a_large_projection_takes_over_8_tokens_only_if_it_was_timed(
+    load, monkeypatch, is_timed, most
+):
+    from vllm_graft.adapters import linear
+    from vllm_graft.kernels import shapes
+
+    monkeypatch.setattr(linear, "_LARGE", 1)
+    monkeypatch.setattr(shapes, "is_timed", lambda *_: is_timed)
+    projection = load("dense Qwen3.5", "fp8").layer.linear_attn.in_proj_qkvz
+    x = tokens(6).flatten(0, 1)
+    assert [linear.takes(projection, x[:count]) for count in (most, most + 1)] == [True, False]

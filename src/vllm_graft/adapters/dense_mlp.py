@@ -13,8 +13,7 @@ from vllm_graft.kernels.linear.launcher import check_gated, gated_linear, shape_
 from vllm_graft.kernels.matrix import Matrix
 
 KERNEL = "the MLP kernel"
-_UNTIMED_TOKENS = 8  # One group. With four, ours has won at no MLP shape that was timed.
-BATCHES = f"for up to {_UNTIMED_TOKENS} tokens"
+BATCHES = f"for up to {linear.UNTIMED_TOKENS} tokens"
 
 _MLP = Symbol(
     "vllm.model_executor.models.qwen3_moe:Qwen3MoeMLP",
@@ -50,8 +49,9 @@ def bind(mlp: Any, config: Any) -> str:
 
 
 def _most_tokens(weights: Matrix, is_gated: bool) -> int:
+    """At 32 tokens, ours has won at no MLP shape that was timed."""
     is_timed = shapes.is_timed(weights.values.device, shape_name(weights, is_gated))
-    return linear.MAX_TOKENS if is_timed else _UNTIMED_TOKENS
+    return linear.MAX_TOKENS if is_timed else linear.UNTIMED_TOKENS
 
 
 def _forward(mlp: Any, x: torch.Tensor) -> torch.Tensor | None:

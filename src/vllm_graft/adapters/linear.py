@@ -17,6 +17,8 @@ from vllm_graft.kernels.settings import Settings
 KERNEL = "the linear kernel"
 WIDE = "the wide linear kernel"
 MAX_TOKENS = 32
+UNTIMED_TOKENS = 8  # One group, for shapes at which more are likely to lose.
+_LARGE = 2**25  # At 32 tokens, ours has won at no FP8 projection of so many weights that was timed.
 _MAX_LOGITS = 8  # More would take a second pass over the vocabulary.
 BATCHES = f"for up to {MAX_TOKENS} tokens"
 
@@ -89,14 +91,23 @@ def check_back_end(config: Any) -> None:
     )
 
 
-def bind(layer: Any, config: Any) -> str | None:
+def bind(layer: Any, config: Any) -> str:
     check_back_end(config)
     offer_product(layer)
     # For some back ends the norm or the gate before it would emit FP8, and so pass our kernels by.
     layer.requires_unquantized_input = True
     if _HEAD.is_type_of(layer):
         return f"for the logits of up to {_MAX_LOGITS} tokens"
-    return shapes.describe(layer.weight.device, layer.graft_shape, MAX_TOKENS)
+    layer.graft_tokens = most = most_tokens(matrix_of(layer))
+    return (
+        shapes.describe(layer.weight.device, layer.graft_shape, most) or f"for up to {most} tokens"
+    )
+
+
+def most_tokens(weights: Matrix) -> int:
+    is_large = weights.is_fp8 and weights.rows * weights.depth >= _LARGE
+    is_timed = shapes.is_timed(weights.values.device, shape_name(weights))
+    return UNTIMED_TOKENS if is_large and not is_timed else MAX_TOKENS
 
 
 def offer_product(layer: Any) -> None:
