@@ -13,7 +13,7 @@ from tests.proofs.support import cpu_only
 pytestmark = pytest.mark.vllm(">=0.36.0")
 
 VOCABULARY, LENGTHS = 1024, (16, 24, 32, 40, 48, 56, 80)
-ROUNDS = 4  # A few flipped choices of experts move the error of one round by a twentieth.
+ROUNDS = 4  # The error of a single round varies by a twentieth from run to run.
 ENVIRONMENT = {"VLLM_GRAFT_KERNELS": "require"}
 ARGUMENTS = [
     "--use-replayssm",
