@@ -10,7 +10,6 @@ from vllm_graft.adapters.graft import Symbol, note_launch
 from vllm_graft.kernels import shapes
 from vllm_graft.kernels.library import Unsupported, is_token_rows
 from vllm_graft.kernels.linear.launcher import check_gated, gated_linear, shape_name
-from vllm_graft.kernels.matrix import Matrix
 
 KERNEL = "the MLP kernel"
 BATCHES = f"for up to {linear.UNTIMED_TOKENS} tokens"
@@ -40,25 +39,20 @@ def bind(mlp: Any, config: Any) -> str:
     except Unsupported as reason:
         return f"for no batch: {reason}"  # As with attention, `require` does not object.
     linear.offer_product(mlp.down_proj)
-    mlp.down_proj.graft_tokens = _most_tokens(linear.matrix_of(mlp.down_proj), is_gated=False)
+    mlp.down_proj.graft_tokens = linear.most_tokens(linear.matrix_of(mlp.down_proj), is_in_mlp=True)
     mlp.gate_up_proj.requires_unquantized_input = True  # Or the norm might emit FP8.
     offer_calls(_MLP, "forward")
     mlp.graft_kernel = _forward
-    name, most = shape_name(weights, is_gated=True), _most_tokens(weights, is_gated=True)
+    mlp.graft_tokens = most = linear.most_tokens(weights, is_in_mlp=True, is_gated=True)
+    name = shape_name(weights, is_gated=True)
     return shapes.describe(weights.values.device, name, most) or f"for up to {most} tokens"
-
-
-def _most_tokens(weights: Matrix, is_gated: bool) -> int:
-    """At 32 tokens, ours has won at no MLP shape that was timed."""
-    is_timed = shapes.is_timed(weights.values.device, shape_name(weights, is_gated))
-    return linear.MAX_TOKENS if is_timed else linear.UNTIMED_TOKENS
 
 
 def _forward(mlp: Any, x: torch.Tensor) -> torch.Tensor | None:
     weights = linear.matrix_of(mlp.gate_up_proj)
     if not (
         is_token_rows(x, weights.depth)
-        and len(x) <= _most_tokens(weights, is_gated=True)
+        and len(x) <= mlp.graft_tokens
         and shapes.is_ours(x.device, shape_name(weights, is_gated=True), len(x))
     ):
         return None

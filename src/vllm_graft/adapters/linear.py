@@ -18,7 +18,7 @@ KERNEL = "the linear kernel"
 WIDE = "the wide linear kernel"
 MAX_TOKENS = 32
 UNTIMED_TOKENS = 8  # One group, for shapes at which more are likely to lose.
-_LARGE = 2**25  # At 32 tokens, ours has won at no FP8 projection of so many weights that was timed.
+_LARGE = 2**25  # Weights.
 _MAX_LOGITS = 8  # More would take a second pass over the vocabulary.
 BATCHES = f"for up to {MAX_TOKENS} tokens"
 
@@ -104,10 +104,11 @@ def bind(layer: Any, config: Any) -> str:
     )
 
 
-def most_tokens(weights: Matrix) -> int:
-    is_large = weights.is_fp8 and weights.rows * weights.depth >= _LARGE
-    is_timed = shapes.is_timed(weights.values.device, shape_name(weights))
-    return UNTIMED_TOKENS if is_large and not is_timed else MAX_TOKENS
+def most_tokens(weights: Matrix, *, is_in_mlp: bool = False, is_gated: bool = False) -> int:
+    """At 32 tokens, ours has won at no timed shape of an MLP or of a large FP8 projection."""
+    may_lose = is_in_mlp or (weights.is_fp8 and weights.rows * weights.depth >= _LARGE)
+    is_timed = shapes.is_timed(weights.values.device, shape_name(weights, is_gated))
+    return UNTIMED_TOKENS if may_lose and not is_timed else MAX_TOKENS
 
 
 def offer_product(layer: Any) -> None:
