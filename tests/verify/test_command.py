@@ -41,6 +41,16 @@ def verify(model, *arguments, **environment):
     return result.returncode, json.loads(result.stdout)
 
 
+SMALL_ENGINE = [
+    "--skip-tokenizer-init",
+    "--language-model-only",
+    "--max-model-len=512",
+    "--gpu-memory-utilization=0.01",
+    "--kv-cache-memory-bytes=500000000",
+]
+NO_WARM_UP = '--kernel-config={"enable_jit_warmup": false}'
+
+
 @pytest.mark.gpu
 @pytest.mark.vllm
 @pytest.mark.parametrize("broken", [False, True])
@@ -69,22 +79,38 @@ def test_it_catches_a_kernel_that_forgets_to_decay(tmp_path, broken, has_ring):
         shutil.copy(library, next(package.glob("kernels/lib/*.so")))
     write_checkpoint(tmp_path / "model", is_fp8=True)
     torch.cuda.empty_cache()
-    small = [
-        "--max-model-len=512",
-        "--gpu-memory-utilization=0.01",
-        "--kv-cache-memory-bytes=500000000",
-        '--compilation-config={"cudagraph_capture_sizes": [1, 8, 32]}',
-    ]
+    flags = [*SMALL_ENGINE, '--compilation-config={"cudagraph_capture_sizes": [1, 8, 32]}']
     if is_default_release():
-        small.append('--kernel-config={"enable_jit_warmup": false}')
-        small.append("--use-replayssm" if has_ring else "--no-use-replayssm")
-    flags = ["--skip-tokenizer-init", "--language-model-only", *small]
+        flags += [NO_WARM_UP, "--use-replayssm" if has_ring else "--no-use-replayssm"]
     status, report = verify(tmp_path / "model", "--batches=1,8,32", "--", *flags, PYTHONPATH=path)
     print(report)
     running = [outcome["kernel"] for outcome in report["kernels"] if outcome["in_use"]]
     assert ("the state ring" in running) == has_ring
     verdicts = [row["comparison"]["verdict"] for row in report["batches"]]
     assert (status, verdicts) == ((1, ["differs"] * 3) if broken else (0, ["agrees"] * 3))
+
+
+@pytest.mark.gpu
+@pytest.mark.vllm(">=0.36.0")
+def test_with_drafts_it_covers_the_ring_attention_and_both_heads(tmp_path):
+    import torch
+
+    from scripts.harness.accuracy import write_checkpoint
+
+    write_checkpoint(tmp_path, is_fp8=True)
+    torch.cuda.empty_cache()
+    graphs = '--compilation-config={"cudagraph_capture_sizes": [4, 32]}'
+    drafts = '--speculative-config={"method": "mtp", "num_speculative_tokens": 3}'
+    flags = [*SMALL_ENGINE, NO_WARM_UP, graphs, drafts]
+    status, report = verify(tmp_path, "--batches=1,8", "--", *flags)
+    print(report)
+    running = {outcome["kernel"] for outcome in report["kernels"] if outcome["in_use"]}
+    assert {"the state ring", "the attention kernel"} <= running
+    checks = ("comparison", "drafts", "top_logits")
+    assert [row[check]["verdict"] for row in report["batches"] for check in checks] == [
+        "agrees"
+    ] * 6
+    assert status == 0
 
 
 @pytest.fixture
