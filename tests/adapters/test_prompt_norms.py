@@ -144,7 +144,8 @@ def test_each_layer_gives_what_separate_launches_give(built, step, tokens, launc
     assert quantisations_by_stock(model) == [0, 0, 0, 0]
     assert names.count("quantize") == 5  # The first layer's input, and each mixer's output.
     assert {name: names.count(name) for name in launched} == launched
-    assert "the quantising norm" in {o["kernel"] for o in settled_outcomes() if o["in_use"]}
+    running = {o["kernel"]: o["detail"] for o in settled_outcomes() if o["in_use"]}
+    assert running["the quantising norm"] == "in 4 layers, for over 32 tokens"
 
     # Stock's norm would run in Triton's interpreter, which does not round as a GPU does.
     monkeypatch.setattr("vllm_graft.adapters.norm.MAX_TOKENS", tokens)

@@ -125,12 +125,13 @@ def bind_layers(model: torch.nn.Module, config: Any, adapters: Iterable[Adapter]
 
 
 def _bind_covered(adapter: Adapter, model: torch.nn.Module, config: Any) -> None:
-    bound = collections.defaultdict(list)
+    bound: dict[str, list[torch.nn.Module]] = collections.defaultdict(list)
     for name, layer in model.named_modules():
         if adapter.covers(name, layer):
             _matched.add(adapter.KERNEL)
             try:
-                bound[adapter.bind(layer, config) or adapter.BATCHES].append(layer)
+                parts = getattr(layer, "layers", [layer])  # A whole model counts as its layers.
+                bound[adapter.bind(layer, config) or adapter.BATCHES].extend(parts)
             except Unsupported as reason:
                 report_stock(adapter.KERNEL, str(reason))
     for batches, layers in bound.items():

@@ -134,9 +134,9 @@ def _forward(
     residual, block = embedded.contiguous(), None
     for layer in model.layers:
         block = _experts(layer, _attend(layer, block, residual, positions), residual)
+        note_launch(KERNEL, layer)
     out = torch.empty_like(residual)
     _add_norm(Normed(out), block, residual, model.norm)
-    note_launch(KERNEL, model)
     return out
 
 
