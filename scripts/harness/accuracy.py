@@ -116,12 +116,12 @@ def mean_error(reference: Any, requests: list[dict[str, Any]]) -> float:
 
 
 @torch.no_grad()
-def write_checkpoint(folder: Path, is_fp8: bool) -> Any:
+def write_checkpoint(folder: Path, is_fp8: bool, vocabulary: int = _VOCABULARY) -> Any:
     """Returns a transformers model that holds exactly the checkpoint's values, in FP32."""
     import transformers
     from safetensors.torch import save_file
 
-    geometry.write_config(folder, False, _LAYERS, _VOCABULARY)
+    geometry.write_config(folder, False, _LAYERS, vocabulary)
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.Qwen3_5MoeForConditionalGeneration(config).float().eval()
@@ -139,7 +139,7 @@ def write_checkpoint(folder: Path, is_fp8: bool) -> Any:
             tensors[name] = weight.to("cpu", torch.bfloat16)
             weight.copy_(tensors[name])
     save_file(tensors | _draft_head(tensors), folder / "model.safetensors")
-    geometry.write_config(folder, is_fp8, _LAYERS, _VOCABULARY)
+    geometry.write_config(folder, is_fp8, _LAYERS, vocabulary)
     torch.cuda.empty_cache()
     return model
 

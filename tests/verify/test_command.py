@@ -97,7 +97,8 @@ def test_with_drafts_it_covers_the_ring_attention_and_both_heads(tmp_path):
 
     from scripts.harness.accuracy import write_checkpoint
 
-    write_checkpoint(tmp_path, is_fp8=True)
+    # The draft head keeps one row of each 64. In a tiny vocabulary, the best two often share those.
+    write_checkpoint(tmp_path, is_fp8=True, vocabulary=32_768)
     torch.cuda.empty_cache()
     graphs = '--compilation-config={"cudagraph_capture_sizes": [4, 32]}'
     drafts = '--speculative-config={"method": "mtp", "num_speculative_tokens": 3}'
