@@ -33,11 +33,12 @@ ON_A_CPU = {
 def cached_and_cold(drafts, on_gpu):
     """For each case: the tokens that hit, and the mean difference in log-probabilities."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The scheduler is then within reach.
-    # Every expert is chosen, so that no rounding changes a token's route.
+    # Every expert is chosen, so that no rounding changes a token's route. The weights are BF16,
+    # because with FP8 ones a step's size decides whether its activations are quantised.
     sizes = {"num_experts": 8} if on_gpu else NARROW
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(
-            str(geometry.write_config(Path(folder), on_gpu, 4, VOCABULARY, **sizes)),
+            str(geometry.write_config(Path(folder), False, 4, VOCABULARY, **sizes)),
             [1],
             drafts,
             load_format="dummy",
