@@ -33,6 +33,8 @@ ON_A_CPU = {
 def cached_and_cold(drafts, on_gpu):
     """For each case: the tokens that hit, and the mean difference in log-probabilities."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The scheduler is then within reach.
+    if on_gpu:  # FlashInfer, if installed, keeps these BF16 experts, which `require` would refuse.
+        os.environ["VLLM_GRAFT_KERNELS"] = "1"
     # Every expert is chosen, so that no rounding changes a token's route. The weights are BF16,
     # because with FP8 ones a step's size decides whether its activations are quantised.
     sizes = {"num_experts": 8} if on_gpu else NARROW

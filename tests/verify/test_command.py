@@ -108,9 +108,8 @@ def test_with_drafts_it_covers_the_ring_attention_and_both_heads(tmp_path):
     running = {outcome["kernel"] for outcome in report["kernels"] if outcome["in_use"]}
     assert {"the state ring", "the attention kernel"} <= running
     checks = ("comparison", "drafts", "top_logits")
-    assert [row[check]["verdict"] for row in report["batches"] for check in checks] == [
-        "agrees"
-    ] * 6
+    verdicts = [row[check]["verdict"] for row in report["batches"] for check in checks]
+    assert verdicts == ["agrees"] * 6
     assert status == 0
 
 
